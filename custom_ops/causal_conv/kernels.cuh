@@ -7,6 +7,7 @@
 #include "causal_conv/causal_conv.h"
 #include "common/cuda/launch.cuh"
 #include "common/cuda/reduce.cuh"
+#include "common/divisor.h"
 
 namespace paddle_ops {
 
@@ -23,24 +24,6 @@ __device__ __forceinline__ bool reads_back(unsigned links, int lag) { return lin
 __device__ __forceinline__ bool is_read_ahead(unsigned links, int lag) {
   return links >> (kLags + lag) & 1;
 }
-
-// Division of numbers under 2³¹ by one that the host knows, in three instructions instead of
-// twenty.
-struct Divisor {
-  unsigned value, multiplier, shift = 0;
-
-  Divisor(int64_t divisor) : value(divisor) {
-    while ((int64_t{1} << shift) < divisor) ++shift;
-    multiplier = (((int64_t{1} << shift) - divisor) << 32) / divisor + 1;
-  }
-
-  __device__ __forceinline__ friend unsigned operator/(unsigned n, const Divisor& d) {
-    return (__umulhi(n, d.multiplier) + n) >> d.shift;
-  }
-  __device__ __forceinline__ friend unsigned operator%(unsigned n, const Divisor& d) {
-    return n - n / d * d.value;
-  }
-};
 
 // Sums over parts of the tokens, which sum_partials adds up.
 struct Partials {

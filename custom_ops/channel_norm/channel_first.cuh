@@ -31,13 +31,13 @@ struct ChannelFirstPlan : Schedule {
     elements = job.elements();
     group_channels = shape.group_channels;
     all_groups = shape.sets() * shape.groups();
-    groups = Divisor(shape.groups());
+    groups = shape.groups();
     ragged = spatial % job.vector != 0;
     const int64_t worst_phase = ragged ? job.vector - (spatial & -spatial) : 0;
     const int64_t covering = ceil_div(worst_phase + spatial, job.vector);
     const int64_t pieces = covering * shape.samples_per_set();
     if (pieces > INT32_MAX) fail<ValueError>("a channel of x must be under 32 GiB on the GPU");
-    run_pieces = Divisor(covering);
+    run_pieces = covering;
     run_gap = sample_stride - covering * job.vector;
     run_slack = covering * job.vector - spatial;
 
@@ -72,7 +72,7 @@ struct ChannelFirstPlan : Schedule {
     constexpr int kLargestLoneTile = 96 << 10, kLargestClusterTile = 54 << 10,
                   kBestClusterTile = 44 << 10;
     const int wanted_depth = depth_for(job, pieces);
-    channel_threads = Divisor(threads_for(job, pieces, wanted_depth));
+    channel_threads = threads_for(job, pieces, wanted_depth);
     const int64_t per_group = int64_t{channel_threads.value} * group_channels;
     const int64_t bytes = per_group * ceil_div(pieces, channel_threads.value) * job.slot_bytes();
     int64_t blocks = ceil_div(per_group, job.small() ? 1024 : 512);
@@ -102,15 +102,15 @@ struct ChannelFirstPlan : Schedule {
           room < kWarpSize ? next_power_of_two(room + 1) / 2 : room / kWarpSize * kWarpSize;
       per_channel = std::clamp<int64_t>(whole_room, 1, threads_for(job, pieces, 4));
     }
-    channel_threads = Divisor(per_channel);
+    channel_threads = per_channel;
     share_among(ceil_div(per_channel * group_channels, block_threads), pieces, most_depth);
   }
 
   void share_among(int64_t blocks, int64_t pieces, int most_depth) {
     const int64_t per_group = int64_t{channel_threads.value} * group_channels;
-    lanes = Divisor(whole_lanes(ceil_div(per_group, blocks)));
-    members = Divisor(ceil_div(per_group, lanes.value));
-    if (group_channels == 1) channel_threads = Divisor(members.value * lanes.value);
+    lanes = whole_lanes(ceil_div(per_group, blocks));
+    members = ceil_div(per_group, lanes.value);
+    if (group_channels == 1) channel_threads = members.value * lanes.value;
     set_pieces(ceil_div(pieces, channel_threads.value), most_depth);
   }
 

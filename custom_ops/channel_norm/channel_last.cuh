@@ -50,7 +50,7 @@ struct ChannelLastPlan : Schedule {
     lone_channels = shape.group_channels == 1;
     channels = shape.channels * plane;
     groups = shape.groups();
-    group_channels = Divisor(shape.group_channels * plane);
+    group_channels = shape.group_channels * plane;
     const int64_t rows = shape.samples_per_set() * shape.spatial / plane;
     set_stride = rows * channels;
 
@@ -72,7 +72,7 @@ struct ChannelLastPlan : Schedule {
                              ceil_div(rows / fold, block_rows * std::min(most_depth, 4)));
       }
     }
-    members = Divisor(row_parts * strips.value);
+    members = row_parts * strips.value;
     const int64_t team_rows = row_parts * block_rows;
     step = team_rows * row_stride;
     rounds = rows / fold / team_rows;
@@ -90,7 +90,7 @@ struct ChannelLastPlan : Schedule {
   int64_t cut(const Job& job, int64_t rows, int wanted_width) {
     choose_strips(job, rows, wanted_width);
     row_stride = int64_t{channels} * fold;
-    columns = Divisor(ceil_div(width.value * fold, job.vector));
+    columns = ceil_div(width.value * fold, job.vector);
     teams = job.shape.sets() * spans.value;
     meeting.groups = span / group_channels.value;
     block_rows = std::min<int64_t>(kThreads / columns.value, rows / fold);
@@ -117,9 +117,9 @@ struct ChannelLastPlan : Schedule {
                                                       std::max<int64_t>(kWidestStrip / unit, 1))));
     }
     ragged = fold == 1 && (needed_fold > 1 || span % job.vector != 0);
-    spans = Divisor(ceil_div(channels, span));
-    strips = Divisor(ceil_div(span, kWidestStrip));
-    width = Divisor(strips.value > 1 ? round_up(ceil_div(span, strips.value), job.vector) : span);
+    spans = ceil_div(channels, span);
+    strips = ceil_div(span, kWidestStrip);
+    width = strips.value > 1 ? round_up(ceil_div(span, strips.value), job.vector) : span;
   }
 
   void place_tables(const Job& job) {

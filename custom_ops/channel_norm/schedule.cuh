@@ -6,27 +6,12 @@
 
 #include "channel_norm/formulas.h"
 #include "channel_norm/team.cuh"
+#include "common/divisor.h"
 
 namespace paddle_ops {
 
 constexpr int kPieceBytes = 16;
 constexpr int kLargestCluster = 8;  // larger ones leave too many SMs unused
-
-// Division of numbers under 2^31 by one that is known before the launch.
-struct Divisor {
-  uint32_t value = 1, multiplier = 1, shift = 0;
-
-  Divisor() = default;
-  explicit Divisor(uint32_t divisor) : value(divisor) {
-    while (uint64_t{1} << shift < divisor) ++shift;
-    multiplier = (((uint64_t{1} << shift) - divisor) << 32) / divisor + 1;
-  }
-
-  __device__ friend uint32_t operator/(uint32_t n, const Divisor& d) {
-    return (__umulhi(n, d.multiplier) + n) >> d.shift;
-  }
-  __device__ friend uint32_t operator%(uint32_t n, const Divisor& d) { return n - n / d * d.value; }
-};
 
 // Elements [begin, end) of the vector at `offset`.
 struct Piece {

@@ -17,7 +17,7 @@ struct Run : Buffer {
 template <int kTensors, typename Body>
 void for_each_run(const Map& map, const Body& body) {
   const int64_t per_row = ceil_div(map.width, kRunLength);
-  const Divisor runs_per_row(per_row);
+  const LongDivisor runs_per_row(per_row);
   parallel_for(map.rows * per_row, map.width / per_row * kTensors, [&](int64_t begin, int64_t end) {
     for (int64_t index = begin; index < end; ++index) {
       int64_t row = index, offsets[kTensors];

@@ -56,7 +56,7 @@ Map plan_map(std::initializer_list<const Operand*> inputs,
   map.width = axes[0].size;
   map.rows = output.numel() / map.width;
   map.rank = last;
-  for (int axis = 0; axis < map.rank; ++axis) map.sizes[axis] = Divisor(axes[last - axis].size);
+  for (int axis = 0; axis < map.rank; ++axis) map.sizes[axis] = axes[last - axis].size;
   for (int t = 0; t < count; ++t) {
     Map::Tensor& tensor = map.tensors[t];
     static_cast<Buffer&>(tensor) = *tensors[t];

@@ -2,39 +2,13 @@
 #pragma once
 
 #include <initializer_list>
-#include <type_traits>
 
+#include "common/divisor.h"
 #include "common/dtype.h"
 
 namespace paddle_ops {
 
 struct Operand;
-
-// Division of a non-negative int32_t or int64_t, by one multiplication.
-template <typename Int>
-class Divisor {
- public:
-  Divisor() = default;
-  explicit Divisor(Int value) : value_(value) {
-    while ((Unsigned{1} << shift_) < value_) ++shift_;
-    multiplier_ = (Wide((Unsigned{1} << shift_) - value_) << kBits) / value_ + 1;
-  }
-
-  // Returns the remainder, and leaves the quotient in `number`.
-  PADDLE_OPS_INLINE Int take_from(Int& number) const {
-    const Unsigned whole = number;
-    number = (Unsigned(Wide(whole) * multiplier_ >> kBits) + whole) >> shift_;
-    return whole - number * value_;
-  }
-
- private:
-  static constexpr int kBits = 8 * sizeof(Int);
-  using Unsigned = std::make_unsigned_t<Int>;
-  using Wide = std::conditional_t<kBits == 32, uint64_t, __uint128_t>;
-
-  Unsigned value_ = 1, multiplier_ = 1;
-  int shift_ = 0;
-};
 
 struct Map {
   static constexpr int kMaxTensors = 5;
@@ -49,7 +23,7 @@ struct Map {
   int64_t width;
   // The axes that rows are counted over, outermost first, merged where every tensor allows.
   int rank;
-  Divisor<int64_t> sizes[kMaxRank];
+  LongDivisor sizes[kMaxRank];
   Tensor tensors[kMaxTensors];  // the inputs, then the outputs
 
   // Where a row begins in each of the first N tensors, in elements.

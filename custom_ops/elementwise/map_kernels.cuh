@@ -28,7 +28,7 @@ struct MapShape {
 // vectors and in 32 bits: fp8 leaves no time for more arithmetic on addresses.
 struct AlignedMap {
   int count;
-  Divisor<int> width;
+  Divisor width;
   void* data[Map::kMaxTensors];
   int strides[Map::kMaxTensors];
 
@@ -43,7 +43,7 @@ inline std::optional<AlignedMap> as_aligned(const Map& map, int tensor_count, in
   constexpr int64_t kMostVectors = (int64_t{1} << 31) - (1 << 16);  // the last block may overshoot
   const int64_t width = map.width / vector_length;
   if (map.rank > 1 || map.width % vector_length || map.rows * width > kMostVectors) return {};
-  AlignedMap aligned = {int(map.rows * width), Divisor<int>(width)};
+  AlignedMap aligned = {int(map.rows * width), Divisor(width)};
   for (int t = 0; t < tensor_count; ++t) {
     const Map::Tensor& tensor = map.tensors[t];
     const int64_t stride = tensor.strides[0] / vector_length;
@@ -152,7 +152,7 @@ __device__ __forceinline__ void map_vector(const Map& map, int64_t row, int64_t 
 // For any layout. Two outputs may be aligned differently, so warps take them in turn.
 template <typename Op, typename... Settings>
 __global__ void __launch_bounds__(kMapThreads)
-    general_map_kernel(const __grid_constant__ Map map, Divisor<int64_t> vectors_per_row,
+    general_map_kernel(const __grid_constant__ Map map, LongDivisor vectors_per_row,
                        Settings... settings) {
   static_assert(Op::kOutputs <= 2);
   const uint64_t warp = uint64_t{blockIdx.x} * (kMapThreads / 32) + threadIdx.x / 32;
@@ -171,7 +171,7 @@ void launch_map(const Gpu& gpu, const Map& map, const Settings&... settings) {
   } else {
     const int64_t vectors = ceil_div(map.width + N - 1, N);  // wherever a row begins
     const unsigned blocks = ceil_div(map.rows * vectors, kMapThreads / Op::kOutputs);
-    launch(general_map_kernel<Op, Settings...>, gpu, {blocks, kMapThreads}, map, Divisor(vectors),
+    launch(general_map_kernel<Op, Settings...>, gpu, {blocks, kMapThreads}, map, vectors,
            settings...);
   }
 }

@@ -178,20 +178,6 @@ __device__ __forceinline__ Packed<T, N> opaque(Packed<T, N> packed, int nonzero)
   return packed;
 }
 
-// block_sum for a block of whole warps and one row, with no branch on its shape.
-template <int N>
-__device__ __forceinline__ Floats<N> warps_sum(const Floats<N>& values, SumSlots<N>& slots) {
-  const Floats<N> own = warp_sum(values);
-  const unsigned lane = threadIdx.x % kWarpSize;
-#pragma unroll
-  for (int i = 0; i < N; ++i) {
-    if (lane == 0) slots.of_warp[i][threadIdx.x / kWarpSize] = own[i];
-  }
-  __syncthreads();
-  return warp_sum(Floats<N>::from(
-      [&](int i) { return lane < blockDim.x / kWarpSize ? slots.of_warp[i][lane] : 0.f; }));
-}
-
 inline bool have_short_strides(std::initializer_list<Rows> tensors) {
   return std::all_of(tensors.begin(), tensors.end(),
                      [](const Rows& tensor) { return std::abs(tensor.stride) <= INT32_MAX; });
