@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import paddle_ops.functional as F
-from paddle_ops._check.cases.row_norm import TENSORS, arguments
+from paddle_ops._check.cases.row_norm import MODEL_SHAPES, TENSORS, arguments
 from paddle_ops._check.compare import Draw, Sample, Tolerance, compare, materialise
 from paddle_ops._check.tensors import default_place, dtypes_on, to_tensor
 
@@ -20,8 +20,6 @@ from .support import (
     quick,
 )
 
-REQUIRED = [(1024, 4096), (4096, 4096), (1024, 3000), (1025, 4096), (2, 512, 4096), (1024, 1152)]
-REQUIRED += [(rows, width) for rows in (1, 2048) for width in (4096, 8192, 16384)]
 # Each side of every change of launch shape.
 WIDTHS = (
     7,
@@ -59,7 +57,7 @@ def run(function, drawn, place):
 class AgainstFloat64(OperatorTest):
     def test_required_shapes(self):
         for place in self.each_place():
-            for shape, function in zip(REQUIRED, itertools.cycle(TENSORS)):
+            for shape, function in zip(MODEL_SHAPES, itertools.cycle(TENSORS)):
                 # float64 references of every row would take minutes, so rows repeat.
                 base = arguments(function, (16, shape[-1]), Draw("bfloat16"))
                 self.assert_matches_reference(function, base, place)

@@ -10,12 +10,10 @@ from typing import Any
 import paddle
 
 from paddle_ops import functional, reference
-from paddle_ops._check.cases.row_norm import TENSORS
+from paddle_ops._check.cases.row_norm import MODEL_SHAPES, TENSORS
 
 from ..case import Case, Function, Input
 
-REQUIRED = [(1024, 4096), (4096, 4096), (1024, 3000), (1025, 4096), (2, 512, 4096), (1024, 1152)]
-REQUIRED += [(rows, width) for rows in (1, 2048) for width in (4096, 8192, 16384)]
 # Each side of every change of launch shape, and the ends of the range.
 SWEPT_WIDTHS = (
     128,
@@ -166,7 +164,7 @@ def gpu_cases() -> Iterator[Case]:
     yield _case("layer_norm", (8192, 16384), "headline", (0.97, 0.88))
     yield _case("fused_add_rms_norm", (16384, 4096), "headline", (0.97, 0.94))
     yield _case("ada_layer_norm_zero", (16384, 4096), "headline", (0.99, 0.97))
-    for shape in REQUIRED:
+    for shape in MODEL_SHAPES:
         yield _case("rms_norm", shape, "required")
         yield _case("layer_norm", shape, "required")
     for function in list(TENSORS)[2:]:

@@ -16,6 +16,11 @@ TENSORS = {
     "ada_layer_norm": ("x", "scale", "shift"),
     "ada_layer_norm_zero": ("x", "scale", "shift", "gate"),
 }
+# Usual sizes in models, which the tests check and the benchmarks time.
+MODEL_SHAPES = [
+    *[(1024, 4096), (4096, 4096), (1024, 3000), (1025, 4096), (2, 512, 4096), (1024, 1152)],
+    *[(rows, width) for rows in (1, 2048) for width in (4096, 8192, 16384)],
+]
 
 
 def arguments(
