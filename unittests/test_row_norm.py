@@ -35,6 +35,7 @@ WIDTHS = (
     8200,
     16384,
     16391,
+    20488,
     32776,
     65536,
     120000,
@@ -54,6 +55,17 @@ def run(function, drawn, place):
     return results + paddle.grad(results, leaves, [result.detach() for result in results])
 
 
+def repeating_rows_repeats_bits(function, drawn, leading_shape, place):
+    """Return whether a larger input, made of the drawn rows in turn, gives their results."""
+    picked = np.arange(np.prod(leading_shape)).reshape(leading_shape) % len(drawn["x"].values)
+    small, large = materialise(drawn, place), {}
+    for name, value in small.items():
+        per_row = isinstance(value, paddle.Tensor) and value.ndim == 2
+        large[name] = paddle.to_tensor(value.numpy()[picked]) if per_row else value
+    expected = first(getattr(F, function)(**small)).numpy()[picked]
+    return np.array_equal(first(getattr(F, function)(**large)).numpy(), expected)
+
+
 class AgainstFloat64(OperatorTest):
     def test_required_shapes(self):
         for place in self.each_place():
@@ -61,15 +73,7 @@ class AgainstFloat64(OperatorTest):
                 # float64 references of every row would take minutes, so rows repeat.
                 base = arguments(function, (16, shape[-1]), Draw("bfloat16"))
                 self.assert_matches_reference(function, base, place)
-                picked = np.arange(np.prod(shape[:-1])).reshape(shape[:-1]) % 16
-                small, large = materialise(base, place), {}
-                for name, value in small.items():
-                    per_row = isinstance(value, paddle.Tensor) and value.ndim == 2
-                    large[name] = paddle.to_tensor(value.numpy()[picked]) if per_row else value
-                expected = first(getattr(F, function)(**small)).numpy()[picked]
-                self.assertTrue(
-                    np.array_equal(first(getattr(F, function)(**large)).numpy(), expected)
-                )
+                self.assertTrue(repeating_rows_repeats_bits(function, base, shape[:-1], place))
 
     def test_every_width_class(self):
         functions = itertools.cycle(TENSORS)
@@ -156,7 +160,7 @@ class AgainstFloat64(OperatorTest):
 
     def test_large_mean_loses_nothing(self):
         means = np.array([[10000], [0], [1], [-30]])
-        for place, width in itertools.product(PLACES, (24, 96, 1001, 1024, 70000)):
+        for place, width in itertools.product(PLACES, (24, 96, 1001, 1024, 6004, 20004, 70000)):
             draw = Draw("float32")
             x = draw.given(draw.normal((4, width)).values + means, gradient=True)
             drawn = {"x": x, "weight": draw.normal((width,))}
@@ -332,6 +336,23 @@ class Repeatable(OperatorTest):
             for among, single in zip(run(function, drawn, place), run(function, alone, place)):
                 if among.ndim == 2:
                     self.assert_same_bits(among[149:], single)
+
+    @needs_gpu
+    def test_forward_has_the_same_bits_for_few_rows_and_many(self):
+        # Few rows and many take different kernels.
+        means = np.array([[0], [40], [1]])
+        for function, width, (dtype, parameter_dtype) in itertools.product(
+            TENSORS,
+            (1544, 8200),
+            [("bfloat16", None), ("float16", "float32"), ("float32", None)],
+        ):
+            draw = Draw(dtype)
+            drawn = arguments(function, (3, width), draw, parameter_dtype=parameter_dtype)
+            drawn["x"] = draw.given(drawn["x"].values + means)
+            self.assertTrue(
+                repeating_rows_repeats_bits(function, drawn, [(1 << 22) // width], "gpu"),
+                (function, width, dtype),
+            )
 
 
 class BadArguments(OperatorTest):

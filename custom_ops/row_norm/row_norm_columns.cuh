@@ -137,13 +137,6 @@ class Staged {
     return columns_.zero_outside(Floats<N>::from(element), vector);
   }
 
-  __device__ __forceinline__ void replace(int vector, const Packed<T, N>& packed) const {
-    if constexpr (kAligned) return store(slot(vector), packed);
-#pragma unroll
-    for (int i = 0; i < N; ++i)
-      store(slot(vector) + skew() + lane() + i * kWarpSize, element_of(packed, i));
-  }
-
  private:
   // For a row whose last piece might reach past the tensor.
   __device__ __forceinline__ void fetch_exactly(int vector) const {
@@ -168,15 +161,6 @@ class Staged {
   const T* row_;
   Columns<N, kAligned> columns_;
 };
-
-// The same vector, unless `nonzero` is zero, which the compiler cannot know. Otherwise it keeps a
-// vector widened between two uses, in twice the registers.
-template <typename T, int N>
-__device__ __forceinline__ Packed<T, N> opaque(Packed<T, N> packed, int nonzero) {
-#pragma unroll
-  for (uint32_t& word : packed.words) word |= sizeof(T) == 2 && nonzero == 0;
-  return packed;
-}
 
 inline bool have_short_strides(std::initializer_list<Rows> tensors) {
   return std::all_of(tensors.begin(), tensors.end(),

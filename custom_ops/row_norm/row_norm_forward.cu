@@ -13,28 +13,104 @@ using Statistics = RowStatistics<float>;
 constexpr int kMostThreads = 1024;
 
 struct Plan {
-  RowTeam team;
-  int residual_offset;  // in shared memory
+  int segments;  // more than one if measure_wide_rows_kernel has run
+  int segment_width;
+  int row_bytes;        // in shared memory
+  int residual_offset;  // within those
   float share;          // 1 / width
   float epsilon;
   float weight_offset;
 };
 
-template <int N, bool kAligned, typename Row>
-__device__ __forceinline__ Statistics statistics_from(Floats<2> raw, const Row& s,
-                                                      Columns<N, kAligned> columns, bool center,
-                                                      const Plan& plan) {
+// N columns that are kStep apart.
+template <int N, int kStep>
+struct Vector {
+  unsigned first;
+
+  template <typename T>
+  __device__ __forceinline__ Floats<N> read(const T* row) const {
+    const T* from = row + first;
+    if constexpr (kStep == 1) return widen(load<N>(from));
+    return Floats<N>::from([&](int i) { return widen(load<1>(from + i * kStep))[0]; });
+  }
+
+  template <typename T>
+  __device__ __forceinline__ Floats<N> read_if(bool present, const T* row) const {
+    if constexpr (kStep == 1) return widen(present ? load<N>(row + first) : Packed<T, N>{});
+    return present ? read(row) : Floats<N>{};
+  }
+
+  template <typename T>
+  __device__ __forceinline__ void write(T* row, const Packed<T, N>& packed) const {
+    T* to = row + first;
+    if constexpr (kStep == 1) {
+      store(to, packed);
+    } else {
+#pragma unroll
+      for (int i = 0; i < N; ++i) store(to + i * kStep, element_of(packed, i));
+    }
+  }
+};
+
+// Calls f for each of this thread's vectors, which all lie wholly inside the row. Unless kAligned,
+// their elements are a warp apart, and the columns left over are taken one at a time.
+template <int N, bool kAligned, typename F>
+__device__ __forceinline__ void for_each_vector(unsigned count, F&& f) {
+  const unsigned lane = threadIdx.x % kWarpSize;
+  const unsigned end = kAligned ? count : count - count % (kWarpSize * N);
+#pragma unroll 1
+  for (unsigned first = kAligned ? threadIdx.x * N : (threadIdx.x - lane) * N + lane; first < end;
+       first += blockDim.x * N) {
+    f(Vector<N, kAligned ? 1 : kWarpSize>{first});
+  }
+  if constexpr (!kAligned) {
+#pragma unroll 1
+    for (unsigned column = end + threadIdx.x; column < count; column += blockDim.x)
+      f(Vector<1, 1>{column});
+  }
+}
+
+// Starts to copy a row to `space`, and returns where it will lie. If kAligned, a thread copies its
+// own vectors. Otherwise the row keeps its place within 16 bytes, and takes up to 16 more.
+template <int N, bool kAligned, typename T>
+__device__ __forceinline__ T* fetch(char* space, const T* row, unsigned count, const Rows& tensor) {
+  constexpr int kInPiece = kVectorLength<T>;
+  T* const to = reinterpret_cast<T*>(space);
+  if constexpr (kAligned) {
+    for_each_vector<N, true>(count, [&](auto vector) {
+#pragma unroll
+      for (int i = 0; i < N; i += kInPiece)
+        copy_async(to + vector.first + i, row + vector.first + i);
+    });
+    return to;
+  } else {
+    const unsigned skew = reinterpret_cast<uintptr_t>(row) % 16 / sizeof(T);
+    if (__builtin_expect(count == 0 || row + count + kInPiece > tensor.end, 0)) {
+      // The last piece might reach past the tensor.
+      const unsigned left = min((skew + count) % kInPiece, count);
+      count -= left;
+      if (threadIdx.x < left) to[skew + count + threadIdx.x] = row[count + threadIdx.x];
+      if (count == 0) return to + skew;
+    }
+    for_each_vector<kInPiece, true>(
+        skew + count, [&](auto piece) { copy_async(to + piece.first, row - skew + piece.first); });
+    return to + skew;
+  }
+}
+
+template <int N, bool kAligned, typename S>
+__device__ __forceinline__ Statistics statistics_from(Floats<2> raw, const S* s, unsigned count,
+                                                      bool center, const Plan& plan) {
   __shared__ SumSlots<2> slots[2];
   raw = block_sum(raw, slots[0]) * plan.share;
   const bool cancels = center && variance_cancels(raw);
   // A block whose sums need barriers has one row; others have whole rows in each warp.
   if (__any_sync(kAllLanes, cancels)) {
     Floats<2> central = {};
-#pragma unroll 1
-    for (int v = 0; columns.has(v); ++v) {
-      const Floats<N> deviation = columns.zero_outside(s[v] - raw[0], v);
+    for_each_vector<N, kAligned>(count, [&](auto vector) {
+      const auto deviation = vector.read(s) - raw[0];
       central += Floats<2>{sum(deviation), sum(deviation * deviation)};
-    }
+    });
     central = block_sum(central, slots[1]) * plan.share;
     if (cancels) return Statistics::from(raw[0], central[0], central[1], plan.epsilon);
   }
@@ -47,24 +123,25 @@ __global__ void __launch_bounds__(kMostThreads)
                             const __grid_constant__ Plan plan) {
   constexpr int N = kVectorLength<T>;
   constexpr bool kAdds = kExtra == Extra::kResidual;
-  extern __shared__ __align__(16) char slots[];
-  const bool whole = plan.team.segments == 1;
-  const int segment = whole ? 0 : blockIdx.x % plan.team.segments;
-  const int64_t row =
-      int64_t{whole ? blockIdx.x : blockIdx.x / plan.team.segments} * blockDim.y + threadIdx.y;
-  const int64_t start = int64_t{segment} * plan.team.segment_width;
-  const Columns<N, kAligned> columns{row < args.rows ? plan.team.columns_in(segment, args.width)
-                                                     : 0};
+  extern __shared__ __align__(16) char shared[];
+  const bool whole = plan.segments == 1;
+  unsigned block = blockIdx.x, count = plan.segment_width;
+  int64_t start = 0;
+  if (!whole) {
+    block /= plan.segments;
+    start = int64_t{blockIdx.x % plan.segments} * plan.segment_width;
+    count = min(args.width - start, int64_t{count});
+  }
+  const int64_t row = int64_t{block} * blockDim.y + threadIdx.y;
+  if (row >= args.rows) count = 0;
 
   // The sum takes the residual's place.
-  const Staged<T, N, kAligned> x(slots, args.x.row<const T>(row) + start, columns);
-  const Staged<S, N, kAligned> s(slots + (kAdds ? plan.residual_offset : 0),
-                                 (kAdds ? args.residual : args.x).row<const S>(row) + start,
-                                 columns);
-#pragma unroll 1
-  for (int v = 0; v < plan.team.vectors; ++v) {
-    x.fetch(v, args.x);
-    if (kAdds) s.fetch(v, args.residual);
+  char* const space = shared + threadIdx.y * plan.row_bytes;
+  T* const x = fetch<N, kAligned>(space, args.x.row<const T>(row) + start, count, args.x);
+  S* s = reinterpret_cast<S*>(x);
+  if constexpr (kAdds) {
+    s = fetch<N, kAligned>(space + plan.residual_offset, args.residual.row<const S>(row) + start,
+                           count, args.residual);
   }
 
   const int64_t sample = kAdds ? 0 : args.sample_of(row);
@@ -73,40 +150,36 @@ __global__ void __launch_bounds__(kMostThreads)
   const T* const gate = args.gate.row<const T>(sample) + start;
   commit_copies();
   wait_for_copies<0>();
-  if (!kAligned) __syncwarp();
+  if (!kAligned) __syncthreads();
 
   Floats<2> raw = {};
-#pragma unroll 1
-  for (int v = 0; columns.has(v); ++v) {
-    Floats<N> values = s[v];
+  for_each_vector<N, kAligned>(count, [&](auto vector) {
+    auto values = vector.read(s);
     if constexpr (kAdds) {
-      const Packed<S, N> rounded = narrow<S>(x[v] + values);
-      columns.write(args.sum.row<S>(row) + start, v, rounded);
-      s.replace(v, rounded);
+      const auto rounded = narrow<S>(vector.read(x) + values);
+      vector.write(args.sum.row<S>(row) + start, rounded);
+      vector.write(s, rounded);
       values = widen(rounded);
     }
     raw += Floats<2>{sum(values), sum(values * values)};
-  }
+  });
   Statistics* const kept = args.statistics.as<Statistics>() + row;
-  const Statistics statistics = whole ? statistics_from(raw, s, columns, args.center, plan) : *kept;
-  if (whole && args.statistics && threadIdx.x == 0 && row < args.rows) *kept = statistics;
+  const Statistics statistics =
+      whole ? statistics_from<N, kAligned>(raw, s, count, args.center, plan) : *kept;
+  if (whole && args.statistics && threadIdx.x == 0 && count > 0) *kept = statistics;
 
   const auto write_row = [&](auto* y, auto round) {
-#pragma unroll 1
-    for (int v = 0; columns.has(v); ++v) {
-      Packed<P, N> weights = {}, biases = {};
-      if (args.weight) weights = columns.read(weight, v);
-      if (args.bias) biases = columns.read(bias, v);
-      const Floats<N> gates =
-          kExtra == Extra::kGate ? widen(columns.read(gate, v)) : Floats<N>::filled(1);
-      const Floats<N> n = statistics.normalise(s[v]);
-      columns.write(y + start, v,
-                    round(gates * ((widen(weights) + plan.weight_offset) * n + widen(biases))));
-    }
+    for_each_vector<N, kAligned>(count, [&](auto vector) {
+      const auto weights = vector.read_if(bool(args.weight), weight);
+      const auto biases = vector.read_if(bool(args.bias), bias);
+      auto values = (weights + plan.weight_offset) * statistics.normalise(vector.read(s)) + biases;
+      if constexpr (kExtra == Extra::kGate) values *= vector.read(gate);
+      vector.write(y + start, round(values));
+    });
   };
   if (kExtra != Extra::kGate && args.writes_fp8)
     return write_row(args.y.row<uint8_t>(row), Fp8Encoder(args.fp8));
-  write_row(args.y.row<T>(row), [](const Floats<N>& y) { return narrow<T>(y); });
+  write_row(args.y.row<T>(row), [](const auto& y) { return narrow<T>(y); });
 }
 
 // One block a row. The pivot is the mean of the row's first stretch.
@@ -140,10 +213,10 @@ __global__ void __launch_bounds__(kMostThreads)
 
 template <typename T, typename S, typename P, Extra kExtra, bool kAligned>
 void launch_forward(RowNormForward args, const Gpu& gpu) {
-  constexpr int N = kVectorLength<T>, kXBytes = Staged<T, N, kAligned>::kWarpBytes;
-  constexpr int kWarpBytes =
-      kXBytes + (kExtra == Extra::kResidual ? Staged<S, N, kAligned>::kWarpBytes : 0);
-  const int most_vectors = dynamic_shared_bytes(gpu) / (kMostThreads / kWarpSize * kWarpBytes);
+  constexpr int N = kVectorLength<T>, kSlack = kAligned ? 0 : 16;
+  constexpr int kResidualSize = kExtra == Extra::kResidual ? sizeof(S) : 0;
+  const int most_vectors =
+      (dynamic_shared_bytes(gpu) - 2 * kSlack) / (kMostThreads * N * (sizeof(T) + kResidualSize));
   // More vectors a thread spread its fixed costs, and leave room for two wide rows on an SM.
   const int usual_vectors = std::min(args.width > 2048 * N ? 8 : 4, most_vectors);
   const RowTeam team(args.width, N, usual_vectors, most_vectors, kMostThreads, kAligned);
@@ -152,14 +225,21 @@ void launch_forward(RowNormForward args, const Gpu& gpu) {
     launch(measure_wide_rows_kernel<T, S>, gpu, {dim3(args.rows), kMostThreads}, args);
   }
   const int rows_a_block = team.threads > kWarpSize ? 1 : 128 / team.threads;
-  const int warp_slots = team.vectors * team.threads * rows_a_block / kWarpSize;
   const int64_t blocks = ceil_div(args.rows, rows_a_block) * team.segments;
+  const int columns = std::min<int64_t>(team.segment_width, round_up(args.width, N));
+  const int x_bytes = columns * sizeof(T) + kSlack;
+  const int row_bytes = x_bytes + (kResidualSize ? columns * kResidualSize + kSlack : 0);
 
-  const Plan plan{team, warp_slots * kXBytes, 1.f / args.width, static_cast<float>(args.epsilon),
+  const Plan plan{team.segments,
+                  static_cast<int>(std::min<int64_t>(columns, args.width)),
+                  row_bytes,
+                  x_bytes,
+                  1.f / args.width,
+                  static_cast<float>(args.epsilon),
                   static_cast<float>(args.weight_offset)};
   launch(row_norm_forward_kernel<T, S, P, kExtra, kAligned>, gpu,
          {dim3(blocks), dim3(team.threads, rows_a_block),
-          static_cast<size_t>(warp_slots * kWarpBytes)},
+          static_cast<size_t>(rows_a_block * row_bytes)},
          args, plan);
 }
 

@@ -1,6 +1,9 @@
 // Forward for usual rows: aligned, and of a width that one block holds in registers. It is the
 // general kernel less its choices, since a small call's time goes on fetching instructions and
 // arguments: one row of 4,096 takes 40% less.
+//
+// A thread holds two vectors, and requests their parameters at once, where latency counts. Where
+// throughput counts it holds four or eight, and spends no registers on parameters until it writes.
 
 #include "row_norm/row_norm_columns.cuh"
 
@@ -20,112 +23,247 @@ struct Brief {
   int width;
   unsigned rows_per_sample;  // zero without modulation
   float share, epsilon, weight_offset;
+  bool streams;  // the inputs should be the first to leave L2
   T* y;
   T* sum;
   Statistics* statistics;
 };
 
-// The parameters are requested together with x where there are registers for them. No block has 640
-// threads: that bound holds the plain kernel to 48 registers, which is 4% faster for layer norm.
+// A warp takes kVectors runs of 32 vectors, one after another, so that a thread's addresses differ
+// by constants.
+template <int N, int kVectors>
+struct Runs {
+  int width;
+
+  __device__ __forceinline__ static unsigned first() {
+    return (threadIdx.x / kWarpSize * kWarpSize * kVectors + threadIdx.x % kWarpSize) * N;
+  }
+
+  template <typename T>
+  __device__ __forceinline__ static T* at(T* row, int v) {
+    return row + first() + v * kWarpSize * N;
+  }
+
+  __device__ __forceinline__ bool has(int v) const {
+    return static_cast<int>(first()) < width - v * kWarpSize * N;
+  }
+
+  // Zero outside the row.
+  template <typename T>
+  __device__ __forceinline__ Packed<T, N> read(const T* row, int v) const {
+    return has(v) ? load<N>(at(row, v)) : Packed<T, N>{};
+  }
+
+  template <typename T>
+  __device__ __forceinline__ Packed<T, N> read(const T* row, int v, uint64_t policy) const {
+    Packed<T, N> packed = {};
+    auto& [a, b, c, d] = packed.words;
+    if (has(v)) {
+      asm volatile("ld.global.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+                   : "=r"(a), "=r"(b), "=r"(c), "=r"(d)
+                   : "l"(at(row, v)), "l"(policy));
+    }
+    return packed;
+  }
+
+  template <typename T>
+  __device__ __forceinline__ void write(T* row, int v, const Packed<T, N>& packed) const {
+    if (has(v)) store(at(row, v), packed);
+  }
+};
+
+__device__ __forceinline__ uint64_t l2_policy(bool evict_first) {
+  uint64_t first, usual;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(usual));
+  return evict_first ? first : usual;
+}
+
+__device__ __forceinline__ void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// The same vector, but the compiler cannot know that. Otherwise it keeps a vector widened between
+// two uses, in twice the registers.
+template <typename T, int N>
+__device__ __forceinline__ Packed<T, N> opaque(Packed<T, N> packed, uint32_t zero) {
+#pragma unroll
+  for (uint32_t& word : packed.words) word |= sizeof(T) == 2 ? zero : 0;
+  return packed;
+}
+
+template <int N>
+__device__ __forceinline__ Floats<2> sum_and_squares(const Floats<N>& values) {
+  float squares = 0;
+#pragma unroll
+  for (int i = 0; i < N; ++i) squares = fmaf(values[i], values[i], squares);
+  return {sum(values), squares};
+}
+
+// The row's means, from sums_of(v) for each vector. RMS norms get zero for the first. Each pair of
+// runs is summed apart, so that the bits do not depend on kVectors. `slots` has two floats a pair.
+template <bool kCenter, int kVectors, typename F>
+__device__ __forceinline__ Floats<2> row_means(float* slots, float share, F&& sums_of) {
+  constexpr int kPairs = kVectors / 2, kHalf = kWarpSize / 2;
+  // Each half of a warp adds up one of the two sums.
+  const unsigned lane = threadIdx.x % kWarpSize, warp = threadIdx.x / kWarpSize;
+  const bool squares = !kCenter || lane >= kHalf;
+#pragma unroll
+  for (int pair = 0; pair < kPairs; ++pair) {
+    const Floats<2> own = sums_of(2 * pair) + sums_of(2 * pair + 1);
+    const float other = __shfl_xor_sync(kAllLanes, kCenter && squares ? own[0] : own[1], kHalf);
+    const float total = warp_sum((squares ? own[1] : own[0]) + other, kHalf);
+    if (lane % (kCenter ? kHalf : kWarpSize) == 0)
+      slots[2 * (warp * kPairs + pair) + squares] = total;
+  }
+  __syncthreads();
+  float total = 0;
+#pragma unroll
+  for (unsigned pair = lane % kHalf, i = 0; i < kVectors; pair += kHalf, ++i) {
+    if (pair < blockDim.x / kWarpSize * kPairs) total += slots[2 * pair + squares];
+  }
+  const float mean = __fmul_rn(warp_sum(total, kHalf), share);
+  if (!kCenter) return {0, mean};
+  return {__shfl_sync(kAllLanes, mean, 0), __shfl_sync(kAllLanes, mean, kHalf)};
+}
+
+// The largest block, and how many of those an SM must hold. That bounds the plain kernels to 32, 40
+// or 48 registers, which decides how many rows are in flight.
+struct Bounds {
+  int threads, blocks;
+};
+
 template <typename T, typename P, Extra kExtra, bool kCenter, int kVectors>
-__global__ void __launch_bounds__(kVectors == 2 && kExtra == Extra::kNone && sizeof(P) == sizeof(T)
-                                      ? 640
-                                      : 512,
-                                  2) row_norm_forward_registers_kernel(const Brief<T, P> args) {
+constexpr Bounds kBounds = kExtra != Extra::kNone || sizeof(P) > sizeof(T) || kVectors == 8
+                               ? Bounds{1024, 1}
+                               : Bounds{kCenter         ? 640
+                                        : kVectors == 4 ? 768
+                                                        : 1024,
+                                        2};
+
+template <typename T, typename P, Extra kExtra, bool kCenter, int kVectors>
+__global__ void __launch_bounds__((kBounds<T, P, kExtra, kCenter, kVectors>.threads),
+                                  PADDLE_OPS_HOPPER_CODE
+                                      ? (kBounds<T, P, kExtra, kCenter, kVectors>.blocks)
+                                      : 1)
+    row_norm_forward_registers_kernel(const Brief<T, P> args) {
   constexpr int N = kVectorLength<T>;
-  constexpr bool kEarly = kVectors == 2 || (kExtra == Extra::kNone && !kCenter && sizeof(P) == 2);
-  __shared__ SumSlots<kCenter ? 2 : 1> slots[2];
-  const Columns<N, true> columns{args.width};
-  const int64_t row = blockIdx.x, written = row * args.width;
+  constexpr bool kEarly = kVectors == 2;
+  __shared__ float slots[kCenter ? 2 : 1][kVectors * kWarpSize];
+  const Runs<N, kVectors> runs{args.width};
+  const int64_t row = blockIdx.x, written = row * unsigned(args.width);
+  const auto read = [&](Runs<N, kVectors> wanted, const auto* from, int v) {
+    if constexpr (kExtra == Extra::kGate) {
+      return wanted.read(from, v, l2_policy(args.streams));
+    } else {
+      return wanted.read(from, v);
+    }
+  };
 
   Packed<T, N> s[kVectors], extra[kVectors];
   Packed<P, N> weight[kVectors], bias[kVectors];
 #pragma unroll
   for (int v = 0; v < kVectors; ++v) {
-    s[v] = columns.read(args.x + row * args.x_stride, v);
-    if (kExtra == Extra::kResidual)
-      extra[v] = columns.read(args.extra + row * args.extra_stride, v);
+    s[v] = read(runs, args.x + row * args.x_stride, v);
+    if (kExtra == Extra::kResidual) extra[v] = read(runs, args.extra + row * args.extra_stride, v);
   }
   const bool modulated = kCenter && kExtra != Extra::kResidual && args.rows_per_sample;
   const int64_t sample = modulated ? blockIdx.x / args.rows_per_sample : 0;
   const auto read_parameters = [&](int v) {
-    const auto read = [&](const auto* parameter, int stride) {
-      return Columns<N, true>{parameter ? args.width : 0}.read(parameter + sample * stride, v);
+    const auto read_one = [&](const auto* parameter, int stride) {
+      return read({parameter ? args.width : 0}, parameter + sample * stride, v);
     };
-    weight[v] = read(args.weight, args.weight_stride);
-    if (kCenter) bias[v] = read(args.bias, args.bias_stride);
-    if (kExtra == Extra::kGate) extra[v] = read(args.extra, args.extra_stride);
+    weight[v] = read_one(args.weight, args.weight_stride);
+    if (kCenter) bias[v] = read_one(args.bias, args.bias_stride);
+    if (kExtra == Extra::kGate) extra[v] = read_one(args.extra, args.extra_stride);
   };
-
-  Floats<2> raw = {};
 #pragma unroll
   for (int v = 0; v < kVectors && kEarly; ++v) read_parameters(v);
+  if (!kEarly && blockIdx.x == 0) {  // or the first rows would wait for memory at each vector
 #pragma unroll
-  for (int v = 0; v < kVectors; ++v) {
-    if (kExtra == Extra::kResidual) {
-      s[v] = narrow<T>(widen(s[v]) + widen(extra[v]));
-      columns.write(args.sum + written, v, s[v]);
+    for (int v = 0; v < kVectors; ++v) {
+      if (args.weight && runs.has(v)) prefetch_to_l2(runs.at(args.weight, v));
+      if (kCenter && args.bias && runs.has(v)) prefetch_to_l2(runs.at(args.bias, v));
     }
-    raw += Floats<2>{sum(widen(s[v])), sum(widen(s[v]) * widen(s[v]))};
   }
 
+#pragma unroll
+  for (int v = 0; v < kVectors && kExtra == Extra::kResidual; ++v) {
+    s[v] = narrow<T>(widen(s[v]) + widen(extra[v]));
+    runs.write(args.sum + written, v, s[v]);
+  }
+  if (!kEarly) read_parameters(0);
   float pivot = 0;
+  Floats<2> means = row_means<kCenter, kVectors>(
+      slots[0], args.share, [&](int v) { return sum_and_squares(widen(s[v])); });
   if constexpr (kCenter) {
-    raw = warps_sum(raw, slots[0]) * args.share;
-    if (__builtin_expect(variance_cancels(raw), 0)) {
-      pivot = raw[0];
-      raw = {};
-#pragma unroll
-      for (int v = 0; v < kVectors; ++v) {
-        const Floats<N> deviation = widen(opaque(s[v], args.width)) - pivot;
-        if (columns.has(v)) raw += Floats<2>{sum(deviation), sum(deviation * deviation)};
-      }
-      raw = warps_sum(raw, slots[1]) * args.share;
+    if (__builtin_expect(variance_cancels(means), 0)) {
+      pivot = means[0];
+      means = row_means<true, kVectors>(slots[1], args.share, [&](int v) {
+        const Floats<2> sums = sum_and_squares(widen(opaque(s[v], args.width >> 30)) - pivot);
+        return runs.has(v) ? sums : Floats<2>{};
+      });
     }
-  } else {
-    raw = {0, warps_sum(Floats<1>{raw[1]}, slots[0])[0] * args.share};
   }
-  const Statistics statistics = Statistics::from(pivot, raw[0], raw[1], args.epsilon);
+  const Statistics statistics = Statistics::from(pivot, means[0], means[1], args.epsilon);
+  if (args.statistics && threadIdx.x == 0) args.statistics[row] = statistics;
 
 #pragma unroll
   for (int v = 0; v < kVectors; ++v) {
-    if (!kEarly) read_parameters(v);
-    const Floats<N> values = widen(opaque(s[v], args.x_stride | args.width));
+    if (kEarly && !runs.has(v)) return;
+    if (!kEarly && v + 1 < kVectors) read_parameters(v + 1);
+    const Floats<N> values = widen(opaque(s[v], args.width >> 29));
     Floats<N> y = (widen(weight[v]) + args.weight_offset) *
                   (kCenter ? statistics.normalise(values) : values * statistics.rstd);
     if (kCenter) y += widen(bias[v]);
     if (kExtra == Extra::kGate) y *= widen(extra[v]);
-    columns.write(args.y + written, v, narrow<T>(y));
+    runs.write(args.y + written, v, narrow<T>(y));
   }
-  if (args.statistics && threadIdx.x == 0) args.statistics[row] = statistics;
 }
 
-template <typename T, typename P, Extra kExtra, bool kCenter>
-void launch_forward(const RowNormForward& args, const Gpu& gpu) {
+template <typename T, typename P>
+Brief<T, P> brief_of(const RowNormForward& args, const Gpu& gpu) {
   const Rows& extra = args.residual ? args.residual : args.gate;
-  const Brief<T, P> brief{args.x.as<T>(),
-                          extra.as<T>(),
-                          args.weight.as<P>(),
-                          args.bias.as<P>(),
-                          int(args.x.stride),
-                          int(extra.stride),
-                          int(args.weight.stride),
-                          int(args.bias.stride),
-                          int(args.width),
-                          unsigned(args.modulated ? args.rows_per_sample : 0),
-                          1.f / args.width,
-                          float(args.epsilon),
-                          float(args.weight_offset),
-                          args.y.as<T>(),
-                          args.sum.as<T>(),
-                          args.statistics.as<Statistics>()};
-  const int vectors = args.width / kVectorLength<T>;
-  constexpr int kMost = kExtra == Extra::kGate ? 2 : 4;
-  dispatch_int<2, kMost>(vectors <= 1024 ? 2 : kMost, [&](auto each) {
-    const dim3 block(round_up(ceil_div(vectors, each.value), kWarpSize));
-    launch(row_norm_forward_registers_kernel<T, P, kExtra, kCenter, each.value>, gpu,
-           {dim3(args.rows), block}, brief);
-  });
+  // With five tensors, streaming gains 6% while they fit in L2, and loses 1% on large ones.
+  const int64_t bytes = 5 * args.rows * args.width * sizeof(T);
+  return {args.x.as<T>(),
+          extra.as<T>(),
+          args.weight.as<P>(),
+          args.bias.as<P>(),
+          int(args.x.stride),
+          int(extra.stride),
+          int(args.weight.stride),
+          int(args.bias.stride),
+          int(args.width),
+          unsigned(args.modulated ? args.rows_per_sample : 0),
+          1.f / args.width,
+          float(args.epsilon),
+          float(args.weight_offset),
+          args.per_token() && bytes <= gpu.l2_bytes,
+          args.y.as<T>(),
+          args.sum.as<T>(),
+          args.statistics.as<Statistics>()};
+}
+
+// Whether it launches depends on the width alone.
+template <typename T, typename P, Extra kExtra, bool kCenter, int kVectors = 2>
+bool launch_forward(const RowNormForward& args, const Gpu& gpu) {
+  constexpr int kMostVectors = kExtra == Extra::kGate                             ? 2
+                               : kExtra == Extra::kNone && sizeof(P) == sizeof(T) ? 8
+                                                                                  : 4;
+  constexpr Bounds kLimit = kBounds<T, P, kExtra, kCenter, kVectors>;
+  const int64_t threads = round_up(ceil_div(args.width, kVectors * kVectorLength<T>), kWarpSize);
+  if constexpr (kVectors < kMostVectors) {
+    const bool one_wave = args.rows * threads <= gpu.sm_count * kLimit.threads * kLimit.blocks;
+    // Narrow rows would leave too many of four vectors empty.
+    const bool four_are_faster = kVectors == 2 && !one_wave && threads > 3 * kWarpSize;
+    if (threads > kLimit.threads || four_are_faster)
+      return launch_forward<T, P, kExtra, kCenter, 2 * kVectors>(args, gpu);
+  }
+  if (threads > kLimit.threads) return false;
+  launch(row_norm_forward_registers_kernel<T, P, kExtra, kCenter, kVectors>, gpu,
+         {dim3(args.rows), dim3(threads)}, brief_of<T, P>(args, gpu));
+  return true;
 }
 
 }  // namespace
@@ -134,25 +272,23 @@ bool forward_in_registers(const RowNormForward& args, const Gpu& gpu) {
   const int length = 16 / size_of(args.x.dtype);
   const std::initializer_list<Rows> inputs = {args.x, args.residual, args.weight, args.bias,
                                               args.gate};
-  if (args.width < 96 * length || args.width > 2048 * length || args.rows > kMaxBlocks)
-    return false;
+  if (args.width < 96 * length || args.rows > kMaxBlocks) return false;
   if (!are_aligned(args.width, length, inputs) || !have_short_strides(inputs)) return false;
-  if (args.gate && args.width > 1024 * length) return false;
   if (args.writes_fp8 || (args.bias && !args.center)) return false;
   if (args.residual && args.residual.dtype != args.x.dtype) return false;
 
-  dispatch_types(args.x.dtype, args.parameter_dtype(args.x.dtype),
-                 [&](auto tag, auto parameter_tag) {
-                   using T = typename decltype(tag)::type;
-                   using P = typename decltype(parameter_tag)::type;
-                   if (args.gate) return launch_forward<T, T, Extra::kGate, true>(args, gpu);
-                   dispatch_bool(args.center, [&](auto center) {
-                     if (args.residual)
-                       return launch_forward<T, P, Extra::kResidual, center.value>(args, gpu);
-                     launch_forward<T, P, Extra::kNone, center.value>(args, gpu);
-                   });
-                 });
-  return true;
+  bool launched = false;
+  const auto launch_for = [&](auto tag, auto parameter_tag) {
+    using T = typename decltype(tag)::type;
+    using P = typename decltype(parameter_tag)::type;
+    dispatch_bool(args.center, [&](auto center) {
+      launched = args.gate       ? launch_forward<T, T, Extra::kGate, true>(args, gpu)
+                 : args.residual ? launch_forward<T, P, Extra::kResidual, center.value>(args, gpu)
+                                 : launch_forward<T, P, Extra::kNone, center.value>(args, gpu);
+    });
+  };
+  dispatch_types(args.x.dtype, args.parameter_dtype(args.x.dtype), launch_for);
+  return launched;
 }
 
 }  // namespace paddle_ops

@@ -56,3 +56,12 @@ CASES = [
     for function in TENSORS
     for label, shape, per_sample in (("", (2, 40, 512), True), ("odd width", (3, 5, 77), False))
 ]
+CASES += [
+    Case(function, partial(arguments, function, (2, width)), f"{width} columns")
+    for function, width in (
+        ("ada_layer_norm_zero", 1032),
+        ("fused_add_rms_norm", 1001),
+        ("layer_norm", 10248),
+        ("rms_norm", 24584),
+    )
+]
