@@ -184,9 +184,8 @@ __device__ __forceinline__ bool variance_cancels(const Floats<2>& raw) {
   return !(2 * raw[0] * raw[0] <= raw[1]);
 }
 
-// The short ways for usual rows. Each launches nothing, and returns false, for other rows.
+// The short way for usual rows. It launches nothing, and returns false, for other rows.
 bool forward_in_registers(const RowNormForward& args, const Gpu& gpu);
-bool backward_in_registers(const RowNormBackward& args, const Gpu& gpu);
 
 // What is left beside the kernels' static shared memory.
 inline int dynamic_shared_bytes(const Gpu& gpu) { return gpu.shared_bytes_per_block - 1024; }
