@@ -16,6 +16,7 @@ struct Parameters {
 template <typename Real>
 struct Forward : Parameters<Real> {
   using Term = double;
+  static constexpr bool kReadsGradient = false;
 
   const ChannelNormForward& args;
   Buffer dy, output;
@@ -84,6 +85,7 @@ struct Forward : Parameters<Real> {
 template <typename Real>
 struct Backward : Parameters<Real> {
   using Term = Real;  // within a panel
+  static constexpr bool kReadsGradient = true;
 
   const ChannelNormBackward& args;
   Buffer dy, output;

@@ -2,9 +2,7 @@
 // cache, written out. How x is cut up depends on its shape alone, never on the thread count.
 #pragma once
 
-#include <array>
-
-#include "channel_norm/formulas.h"
+#include "channel_norm/cpu_loops.h"
 #include "common/cpu/convert.h"
 #include "common/cpu/parallel.h"
 
@@ -13,17 +11,6 @@ namespace paddle_ops {
 constexpr int64_t kTasks = 32;           // enough to keep the threads busy
 constexpr int64_t kLeastPart = 1 << 15;  // elements that are worth a task of their own
 constexpr int64_t kPanelSize = 1 << 13;  // elements that are widened at a time
-constexpr int kLanes = 16;
-
-// Forward sums x − origin and its square; backward sums dz and dz · (x − mean).
-struct Sums {
-  double first = 0, second = 0;
-
-  void add(const Sums& other, double factor = 1) {
-    first += factor * other.first;
-    second += factor * other.second;
-  }
-};
 
 // Whole groups of one set, at some of its positions. Positions count on through the samples.
 struct Block {
@@ -58,32 +45,6 @@ struct Partition : ChannelShape {
   }
 };
 
-// The channels of a block, one array to a field, so that loops along a row vectorise.
-template <typename Real>
-class Table {
- public:
-  static int64_t size(int64_t width) { return kFields * (width + kPadding); }
-
-  Table(Real* values, int64_t width) : values_(values), pitch_(width + kPadding) {}
-
-  Channel<Real> operator[](int64_t c) const {
-    const auto field = [&](int i) { return values_[i * pitch_ + c]; };
-    return {field(0), field(1), field(2), field(3), field(4), field(5), field(6)};
-  }
-
-  void set(int64_t c, const Channel<Real>& channel) const {
-    const auto fields = bit_cast<std::array<Real, kFields>>(channel);
-    for (int i = 0; i < kFields; ++i) values_[i * pitch_ + c] = fields[i];
-  }
-
- private:
-  static constexpr int kFields = 7;
-  static constexpr int kPadding = 16;  // fields 4 KiB apart would compete for one cache set
-
-  Real* values_;
-  int64_t pitch_;
-};
-
 // One thread's work on blocks. `table` and `sums` have an entry for each channel of the block.
 template <typename Real, typename Pass>
 class Worker {
@@ -99,13 +60,13 @@ class Worker {
   void sum(const Block& block, Table<Real> table, Sums* sums) {
     std::fill_n(sums, block.width, Sums());
     if (!pass_.sums) return;
+    const bool writes_next = in_place() && pass_.output && cut_.parts == 1;
     pass_.dispatch_sums([&](auto activation) {
       each_panel(block, [&](const Panel& panel) {
-        if (!cut_.channel_last) return sum_runs(activation, panel, table[panel.channel], sums);
-        int64_t c = 0;
-        for (; c + kLanes <= block.width; c += kLanes)
-          sum_columns<kLanes>(activation, panel, table, c, sums);
-        for (; c < block.width; ++c) sum_columns<1>(activation, panel, table, c, sums);
+        if (cut_.channel_last) return Loops::sum_columns(activation, panel, table, sums);
+        const Real* coming =
+            writes_next ? pass_.output.template as<Real>() + panel.offset : panel.x;
+        sums[panel.channel].add(Loops::sum_runs(activation, panel, table[panel.channel], coming));
       });
     });
   }
@@ -120,15 +81,15 @@ class Worker {
 
   void apply(const Block& block, Table<Real> table) {
     if (!pass_.output) return;
+    const int64_t next_block = in_place() ? block.width * cut_.spatial : 0;
     dispatch_activation(pass_.args.activation, [&](auto activation) {
       each_panel(block, [&](const Panel& panel) {
         const Buffer to = pass_.output + panel.offset;
         Real* out = output_.target(to, panel.rows * panel.length);
         if (cut_.channel_last) {
-          write(activation, panel, out, [table](int64_t i) { return table[i]; });
+          Loops::write_rows(activation, panel, table, out);
         } else {
-          write(activation, panel, out,
-                [channel = table[panel.channel]](int64_t) { return channel; });
+          Loops::write_runs(activation, panel, table[panel.channel], out, next_block);
         }
         if (out == to.data) return;
         each_stretch(panel, [&](int64_t packed, int64_t at, int64_t count) {
@@ -139,63 +100,11 @@ class Worker {
   }
 
  private:
-  // Rows of a block if it is channel-last, and otherwise runs of one of its channels.
-  struct Panel {
-    int64_t channel, offset, rows, length, stride;
-    const Real *x, *dy;
-    int64_t pitch;  // of x and dy here, which are packed if they had to be widened
-  };
+  using Loops = paddle_ops::Loops<Real, Pass>;
+  using Panel = paddle_ops::Panel<Real>;
 
-  template <int kCount>
-  struct Lanes {
-    typename Pass::Term first[kCount] = {}, second[kCount] = {};
-
-    template <typename ChannelAt>
-    void add(Activation activation, const Real* x, const Real* dy, ChannelAt channel) {
-      // Temporaries stay out of the loop, where OpenMP would give each lane a copy in memory.
-      const auto add_one = [&](int i) {
-        Pass::add_terms(activation, channel(i), x[i], dy[i], first[i], second[i]);
-      };
-#pragma omp simd
-      for (int i = 0; i < kCount; ++i) add_one(i);
-    }
-  };
-
-  static void sum_runs(Activation activation, const Panel& panel, Channel<Real> channel,
-                       Sums* sums) {
-    const auto same = [&](int) { return channel; };
-    Lanes<kLanes> lanes;
-    Lanes<1> rest;
-    for (int64_t row = 0; row < panel.rows; ++row) {
-      const Real *x = panel.x + row * panel.pitch, *dy = panel.dy + row * panel.pitch;
-      int64_t i = 0;
-      for (; i + kLanes <= panel.length; i += kLanes) lanes.add(activation, x + i, dy + i, same);
-      for (; i < panel.length; ++i) rest.add(activation, x + i, dy + i, same);
-    }
-    Sums total{rest.first[0], rest.second[0]};
-    for (int i = 0; i < kLanes; ++i) total.add({lanes.first[i], lanes.second[i]});
-    sums[panel.channel].add(total);
-  }
-
-  template <int kCount>
-  static void sum_columns(Activation activation, const Panel& panel, Table<Real> table, int64_t c,
-                          Sums* sums) {
-    Lanes<kCount> lanes;
-    for (int64_t row = 0, at = c; row < panel.rows; ++row, at += panel.pitch) {
-      lanes.add(activation, panel.x + at, panel.dy + at, [&](int i) { return table[c + i]; });
-    }
-    for (int i = 0; i < kCount; ++i) sums[c + i].add({lanes.first[i], lanes.second[i]});
-  }
-
-  template <typename ChannelAt>
-  static void write(Activation activation, const Panel& panel, Real* out, ChannelAt channel) {
-    for (int64_t row = 0, at = 0; row < panel.rows; ++row, at += panel.pitch) {
-      const Real *x = panel.x + at, *dy = panel.dy + at;
-#pragma GCC ivdep
-      for (int64_t i = 0; i < panel.length; ++i)
-        out[at + i] = Pass::result(activation, channel(i), x[i], dy[i]);
-    }
-  }
+  // Whether panels point into the tensors, and not at widened copies.
+  bool in_place() const { return pass_.args.x.dtype == kDTypeOf<Real>; }
 
   // Sets each group's channels to f(group, its first channel in the block), with their parameters.
   template <typename F>
@@ -225,7 +134,7 @@ class Worker {
         panel.rows = panel.length < cut_.spatial ? 1 : std::min(left, kPanelSize) / panel.length;
         panel.stride = cut_.channels * cut_.spatial;
       }
-      panel.pitch = pass_.args.x.dtype == kDTypeOf<Real> ? panel.stride : panel.length;
+      panel.pitch = in_place() ? panel.stride : panel.length;
       for (; panel.channel < (cut_.channel_last ? 1 : block.width); ++panel.channel) {
         panel.x = read(pass_.args.x, panel, x_);
         panel.dy = pass_.dy ? read(pass_.dy, panel, dy_) : panel.x;

@@ -23,6 +23,8 @@ CXX_FLAGS = (
     "-fno-math-errno",
     "-fno-trapping-math",
 )
+# GCC's `flatten` misses the clones that this pass makes, which leaves them out of the AVX2 code.
+GCC_FLAGS = ("-fno-ipa-sra",)
 NVCC_FLAGS = (
     "-std=c++17",
     "-O3",
@@ -116,6 +118,7 @@ class Toolchain:
                 "Install Python's development package, such as python3-dev."
             )
         self.cxx = cxx
+        self._is_gcc = "Free Software Foundation" in _output_of([*cxx, "--version"])
         self.include = include
         self.cuda_home = find_cuda_home() if archs else None
         self.defines = ["-DPADDLE_OPS_WITH_CUDA"] if archs else []
@@ -134,7 +137,8 @@ class Toolchain:
             targets = [f"-gencode=arch=compute_{arch},code=sm_{arch}" for arch in self._archs]
             compiler = [self._nvcc, *NVCC_FLAGS, *targets]
         else:
-            compiler = [*self.cxx, *CXX_FLAGS, *extra_cxx_flags()]
+            own_flags = GCC_FLAGS if self._is_gcc else ()
+            compiler = [*self.cxx, *CXX_FLAGS, *own_flags, *extra_cxx_flags()]
         files = [f"-I{self.include}", "-c", str(source), "-o", str(output)]
         return [*self._cache, *compiler, *self.defines, *files]
 
