@@ -1,12 +1,14 @@
 // The threads are our own because OpenMP makes a caller wait for every thread of its team, each
 // spinning: on a busy machine that cost milliseconds a call. Here the caller takes parts itself,
-// and waits only for parts that others have begun.
+// and waits only for parts that others have begun. Nobody spins for longer than a wake-up takes.
 
 #include "common/cpu/parallel.h"
 
 #include <pthread.h>
 #include <sched.h>
 
+#include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <cstdlib>
 #include <list>
@@ -19,8 +21,10 @@ namespace paddle_ops {
 namespace {
 
 constexpr int64_t kElementsWorthAPart = 1 << 14;
-constexpr int kPartsAThread = 4;  // so that a thread that wakes late holds nobody up
+constexpr int kPartsAThread = 8;  // so that a thread that wakes late holds nobody up
 constexpr int kMostThreads = 1024;
+// Waking a thread takes about this long in a virtual machine, so a shorter wait is spent awake.
+constexpr std::chrono::microseconds kWorthSleeping(60);
 
 // Not OMP_NUM_THREADS, which importing Paddle may set to 1.
 int thread_limit() {
@@ -46,10 +50,50 @@ struct Job {
   int64_t count;
   int parts;
   int helpers_wanted;
+  pthread_t caller = pthread_self();
+  int callers_core = sched_getcpu();
   int begun = 0;
-  int finished = 0;
+  std::atomic<int> finished = 0;
   std::exception_ptr failure = nullptr;
 };
+
+// Whether `ready()` comes true before sleeping would pay.
+template <typename Ready>
+bool soon(Ready ready) {
+  if (ready()) return true;
+  const auto deadline = std::chrono::steady_clock::now() + kWorthSleeping;
+  while (std::chrono::steady_clock::now() < deadline) {
+    if (ready()) return true;
+  }
+  return false;
+}
+
+void take(std::unique_lock<std::mutex>& lock) {
+  if (!soon([&] { return lock.try_lock(); })) lock.lock();
+}
+
+// Returns with the lock held, once `ready()`, which must be safe to call without the lock.
+template <typename Ready>
+void await(std::condition_variable& signal, std::unique_lock<std::mutex>& lock, Ready ready) {
+  if (ready()) return;
+  lock.unlock();
+  soon(ready);
+  take(lock);
+  signal.wait(lock, ready);
+}
+
+// Linux often wakes a helper on its caller's core and leaves it there, while others idle. So the
+// helper keeps off that core, until a caller turns up on its new one. The job may end meanwhile.
+void leave_core_of(const Job& job, std::unique_lock<std::mutex>& lock) {
+  cpu_set_t others;
+  if (job.callers_core < 0 || sched_getcpu() != job.callers_core) return;
+  if (pthread_getaffinity_np(job.caller, sizeof(others), &others) != 0) return;
+  CPU_CLR(job.callers_core, &others);
+  if (CPU_COUNT(&others) == 0) return;
+  lock.unlock();
+  sched_setaffinity(0, sizeof(others), &others);
+  take(lock);
+}
 
 class Pool {
  public:
@@ -57,19 +101,24 @@ class Pool {
     std::unique_lock<std::mutex> lock(mutex_);
     for (; helpers_ < job.helpers_wanted; ++helpers_) std::thread([this] { help(); }).detach();
     open_.push_back(&job);
+    any_open_ = true;
     for (int i = 0; i < job.helpers_wanted; ++i) opened_.notify_one();
     take_parts(job, lock);
     open_.remove(&job);
-    finished_.wait(lock, [&] { return job.finished == job.parts; });
+    any_open_ = !open_.empty();
+    await(finished_, lock, [&] { return job.finished == job.parts; });
   }
 
  private:
   [[noreturn]] void help() {
     std::unique_lock<std::mutex> lock(mutex_);
     while (true) {
-      opened_.wait(lock, [&] { return !open_.empty(); });
+      await(opened_, lock, [&] { return any_open_.load(); });
+      leave_core_of(*open_.front(), lock);
+      if (open_.empty()) continue;
       Job& job = *open_.front();
       if (--job.helpers_wanted == 0) open_.pop_front();
+      any_open_ = !open_.empty();
       take_parts(job, lock);
       finished_.notify_all();
     }
@@ -85,7 +134,7 @@ class Pool {
       } catch (...) {
         failure = std::current_exception();
       }
-      lock.lock();
+      take(lock);
       if (failure) job.failure = failure;
       ++job.finished;
     }
@@ -94,6 +143,7 @@ class Pool {
   std::mutex mutex_;
   std::condition_variable opened_, finished_;
   std::list<Job*> open_;
+  std::atomic<bool> any_open_ = false;
   int helpers_ = 0;
 };
 
