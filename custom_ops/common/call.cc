@@ -9,7 +9,7 @@ namespace {
 
 int find_slot(const std::vector<Slot>& slots, std::string_view name) {
   for (size_t i = 0; i < slots.size(); ++i) {
-    if (name[0] == slots[i].name[0] && name == slots[i].name) return static_cast<int>(i);
+    if (is_named(slots[i].name, name)) return static_cast<int>(i);
   }
   return -1;
 }
@@ -62,7 +62,8 @@ const Operand& Call::updated(std::string_view name) {
 const OptionValue& Call::option(std::string_view name) const {
   static const OptionValue kNone;
   for (const Option& option : arguments_.options) {
-    if (option.name == name) return option.value;
+    if (option.name.size() == name.size() && is_named(option.name.c_str(), name))
+      return option.value;
   }
   return kNone;
 }

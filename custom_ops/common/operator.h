@@ -2,6 +2,7 @@
 // and exposes it to Python. docs/adding-an-operator.md walks through one.
 #pragma once
 
+#include <string_view>
 #include <vector>
 
 namespace paddle_ops {
@@ -27,6 +28,14 @@ struct Slot {
   const char* name;
   unsigned traits = 0;
 };
+
+// A call looks up dozens of short names, which libc's routines are slow to start on.
+inline bool is_named(const char* known, std::string_view name) {
+  for (char letter : name) {
+    if (*known++ != letter) return false;
+  }
+  return *known == 0;
+}
 
 struct Operator {
   const char* name;  // registered as paddle_ops_<name>

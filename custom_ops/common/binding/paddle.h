@@ -68,6 +68,7 @@ inline void advise_huge_pages(void* data, int64_t bytes) {
           MADV_HUGEPAGE);
 }
 
+// Paddle makes the DenseTensor, since that class's size depends on how Paddle was built.
 inline Tensor new_tensor(const std::vector<int64_t>& shape, DType dtype, const phi::Place& place) {
   const bool empty = std::find(shape.begin(), shape.end(), 0) != shape.end();
   if (!empty) return paddle::experimental::empty(shape, to_paddle(dtype), place);

@@ -54,14 +54,16 @@ struct PythonArguments {
     PyObject *key, *value;
     for (Py_ssize_t position = 0; PyDict_Next(keywords.ptr(), &position, &key, &value);) {
       if (value == Py_None) continue;
-      const char* name = PyUnicode_AsUTF8(key);
+      Py_ssize_t length = 0;
+      const char* name = PyUnicode_AsUTF8AndSize(key, &length);
       size_t slot = 0;
-      while (slot < tensors.size() && std::strcmp(name, op.inputs[slot].name) != 0) ++slot;
+      while (slot < tensors.size() && !is_named(op.inputs[slot].name, {name, size_t(length)}))
+        ++slot;
       if (slot < tensors.size() && paddle::pybind::PyCheckTensor(value)) {
         tensors[slot] = paddle::pybind::CastPyArg2Tensor(value, 0);
         read_tensor(tensors[slot], name, arguments.inputs[slot]);
       } else if (slot == tensors.size() || op.inputs[slot].traits & kOrOption) {
-        arguments.options.push_back({name, as_option(value)});
+        arguments.options.push_back({{name, size_t(length)}, as_option(value)});
       } else {
         fail<TypeError>(name, " must be a Tensor, but is ", Py_TYPE(value)->tp_name);
       }
