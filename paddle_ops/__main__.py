@@ -14,19 +14,17 @@ from ._check.cases import cases_of
 from ._check.compare import Draw, compare
 from ._check.tensors import dtypes_on, places
 from ._extension import cache, toolchain
-from ._extension.build import build
+from ._extension.build import build, lacks_nvcc
 from ._extension.library import load
 
 
 def build_command(families: Sequence[str]) -> int:
     """Compile the operators now instead of on first use."""
-    if toolchain.cuda_archs() and toolchain.find_cuda_home() is None:
-        archs = toolchain.cuda_archs()
-        if not all(cache.library_path(family, archs).exists() for family in families):
-            raise toolchain.BuildError(
-                "paddle_ops cannot build its GPU kernels: nvcc was not found. Install the CUDA "
-                "toolkit, and put nvcc on PATH or set CUDA_HOME."
-            )
+    if any(map(lacks_nvcc, families)):
+        raise toolchain.BuildError(
+            "paddle_ops cannot build its GPU kernels: nvcc was not found. Install the CUDA "
+            "toolkit, and put nvcc on PATH or set CUDA_HOME."
+        )
     for library in build(families):
         print(library)
     return 0

@@ -26,16 +26,19 @@ _MOST_LINES_SHOWN = 60
 _cores = threading.Semaphore(len(os.sched_getaffinity(0)))
 
 
+def lacks_nvcc(family: str) -> bool:
+    """Tell whether the family's GPU kernels are wanted, but are neither built nor buildable."""
+    archs = cuda_archs()
+    return bool(archs) and not cache.library_path(family, archs).exists() and not find_cuda_home()
+
+
 def library_for(family: str) -> Path:
     """Return the family's library, building it if the cache lacks it."""
     if family not in cache.FAMILIES:
         raise ValueError(f"family must be one of {', '.join(cache.FAMILIES)}, but is {family!r}")
-    archs = cuda_archs()
+    # CPU tensors work without nvcc; the library refuses the first GPU tensor.
+    archs = () if lacks_nvcc(family) else cuda_archs()
     target = cache.library_path(family, archs)
-    if archs and not target.exists() and find_cuda_home() is None:
-        # CPU tensors still work; the library refuses the first GPU tensor.
-        archs = ()
-        target = cache.library_path(family, archs)
     return cache.make_once(target, lambda scratch: _build(family, archs, scratch))
 
 
