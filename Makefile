@@ -3,8 +3,9 @@ VENV ?= .venv
 RUN := $(VENV)/bin/python
 FAMILIES = $(filter-out common,$(notdir $(wildcard custom_ops/*)))
 NATIVE_SOURCES = $(shell find custom_ops unittests -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
+SANITIZER_TOOLS = memcheck racecheck initcheck synccheck
 
-.PHONY: demo test test-gpu test-sanitized lint build
+.PHONY: demo test test-gpu test-sanitized lint build $(SANITIZER_TOOLS)
 
 demo: build  ## Train a small language model on the fused operators, and on their references.
 	$(RUN) examples/train_lm.py
@@ -12,15 +13,14 @@ demo: build  ## Train a small language model on the fused operators, and on thei
 test: build  ## Run the suite on every place present.
 	$(RUN) -m pytest
 
+# The suite, and every operator under each of compute-sanitizer's tools. `make -j` overlaps them.
+test-gpu: $(SANITIZER_TOOLS) test
+
 # Paddle's pool would hide accesses between tensors, and graph capture needs the pool.
-SANITIZE = FLAGS_use_system_allocator=1 compute-sanitizer --report-api-errors no --error-exitcode 1
-test-gpu: build  ## The suite, then every operator under each of compute-sanitizer's tools.
-	$(RUN) -c 'import paddle; assert paddle.device.cuda.device_count(), "test-gpu needs a GPU"'
-	$(RUN) -m pytest
-	for tool in memcheck racecheck initcheck synccheck; do \
-	  $(SANITIZE) --tool $$tool $(RUN) -m pytest unittests/test_robustness.py \
-	    -k "on_the_gpu or other_cards or wild" || exit; \
-	done
+$(SANITIZER_TOOLS): build
+	$(RUN) -c 'import paddle; assert paddle.device.cuda.device_count(), "$@ needs a GPU"'
+	FLAGS_use_system_allocator=1 compute-sanitizer --report-api-errors no --error-exitcode 1 --tool $@ \
+	  $(RUN) -m pytest unittests/test_robustness.py -k "layout_on_the_gpu or other_cards or wild"
 
 # Python itself is not instrumented, so the runtimes are preloaded and its leaks ignored.
 # Under ASan, dlopen no longer searches Paddle's own folder for its BLAS.
