@@ -23,7 +23,8 @@ from paddle_ops._extension.toolchain import cards
 
 from .case import GROUPS, Case
 from .clocks import clock_for
-from .measure import OURS, Mismatch, host_time, is_small, measure_case, measure_rates
+from .figures import OURS
+from .measure import Mismatch, host_times, is_small, measure_case, measure_rates
 
 RESULTS = Path(__file__).parent / "results"
 _PEER_PACKAGES = ("torch", "triton", "liger-kernel", "fla-core", "causal-conv1d", "quack-kernels")
@@ -122,7 +123,7 @@ def main() -> int:
     paddle.set_device(place)
     cases = {family: _selected_cases(family, options) for family in families}
     small = [case for own in cases.values() for case in own if place == "gpu" and is_small(case)]
-    host_us = {case.name: host_time(case) for case in small}
+    host_figures = {case.name: host_times(case) for case in small}
     clock = clock_for(place)
     rates = measure_rates(clock, place)
     run = {
@@ -146,8 +147,7 @@ def main() -> int:
                 print(f"{case.name}: WRONG, not timed: {error}", flush=True)
                 status = 1
                 continue
-            if case.name in host_us:
-                record["host_us"] = host_us[case.name]
+            record.update(host_figures.get(case.name, {}))
             _show(record)
             records.append(record)
             if options.out:  # after each case, so that an interrupted run keeps what it has

@@ -17,8 +17,8 @@ from .case import FP8_FORMATS, Case, Input
 from .clocks import Clock
 from .contenders import Contender, PaddleContender, TorchContender
 from .data import as_torch, make, uses_torch
+from .figures import OURS
 
-OURS = "paddle_ops"
 # A coarse guard against timing a wrong result; the tests hold the fine tolerances.
 _LARGEST_RELATIVE_ERROR = 0.03
 _SMALL_CALL_BYTES = 50 << 20
@@ -222,21 +222,28 @@ def is_small(case: Case) -> bool:
     return case.bytes[0] < _SMALL_CALL_BYTES
 
 
-def host_time(case: Case) -> float:
-    """Return the host's microseconds for a GPU call that needs no gradient, launch included.
+def host_times(case: Case) -> dict[str, float]:
+    """Return the host's microseconds for a GPU call, launch included, without and with recording.
 
     Call it before any profiling: once CUPTI is attached, every launch costs several more.
     """
     tensors = {name: make(spec, "gpu") for name, spec in case.inputs.items()}
-    calls, times = 100, []
-    with paddle.no_grad():
+
+    def each_call() -> float:
+        calls, times = 100, []
         for _ in range(7):
             paddle.device.synchronize()
             started = time.perf_counter()
             for _ in range(calls):
                 case.ours(**tensors)
             times.append((time.perf_counter() - started) / calls * 1e6)
-    return round(statistics.median(times), 1)
+        return round(statistics.median(times), 1)
+
+    with paddle.no_grad():
+        figures = {"host_us": each_call()}
+    if any(spec.gradient for spec in case.inputs.values()):
+        figures["recording_host_us"] = each_call()
+    return figures
 
 
 def _memory(ours: Contender) -> dict[str, int]:

@@ -5,64 +5,15 @@ A table stands between `<!-- table: NAME -->` and `<!-- end -->`.
 
 from __future__ import annotations
 
-import json
 import re
 import statistics
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-PROJECT = Path(__file__).resolve().parents[1]
+from . import charts
+from .figures import FAMILIES, LEVEL, OURS, PROJECT, Figure, load
+
 PAGES = ("README.md", "docs/performance.md", "docs/performance-cases.md")
-FAMILIES = ("row_norm", "channel_norm", "causal_conv", "engram", "elementwise", "grouped_gemm")
-OURS = "paddle_ops"
-LEVEL = 0.97  # of the best peer's speed
-
-
-@dataclass(frozen=True)
-class Figure:
-    """One pass of one case."""
-
-    family: str
-    case: dict[str, Any]
-    number: int
-
-    @property
-    def title(self) -> str:
-        return str(self.case["name"]) + (", backward" if self.number else "")
-
-    @property
-    def us(self) -> float:
-        return float(self.case["us"][OURS][self.number])
-
-    @property
-    def efficiency(self) -> float:
-        return float(self.case["floor_us"][self.number]) / self.us
-
-    @property
-    def target(self) -> float | None:
-        return dict(enumerate(self.case["target"])).get(self.number)
-
-    @property
-    def best_peer(self) -> tuple[float, str] | None:
-        times = self.case["us"].items()
-        return min(((us[self.number], name) for name, us in times if name != OURS), default=None)
-
-    @property
-    def ratio(self) -> float:
-        return self.best_peer[0] / self.us if self.best_peer else float("nan")
-
-
-def load(place: str) -> tuple[dict[str, dict[str, Any]], list[Figure]]:
-    """Return each family's run, and all figures."""
-    runs, figures = {}, []
-    for family in FAMILIES:
-        stored = json.loads((PROJECT / f"benchmarks/results/{family}-{place}.json").read_bytes())
-        runs[family] = stored["run"]
-        for case in stored["cases"]:
-            figures += [Figure(family, case, number) for number in range(len(case["us"][OURS]))]
-    return runs, figures
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -91,7 +42,8 @@ def _gpu_table(figures: Sequence[Figure]) -> str:
     if any("host_us" in figure.case for figure in figures):
         header.append("host µs")
         for row, figure in zip(rows, figures):
-            row.append("" if figure.number else str(figure.case.get("host_us", "")))
+            times = [figure.case.get(key) for key in ("host_us", "recording_host_us")]
+            row.append("" if figure.number else " / ".join(str(us) for us in times if us))
     return _table(header, rows)
 
 
@@ -166,41 +118,14 @@ def filled(page: str, made: dict[str, str]) -> str:
     )
 
 
-def draw_chart(path: Path) -> None:
-    """Draw each headline case's speed against its best peer's. Needs matplotlib."""
-    import matplotlib
-    from matplotlib.figure import Figure as Canvas
-
-    runs, gpu = load("gpu")
-    headline = [figure for figure in gpu if figure.case["group"] == "headline"][::-1]
-    matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": OURS, "font.size": 8})
-    canvas = Canvas(figsize=(9, 0.19 * len(headline) + 0.8), layout="constrained")
-    axes = canvas.subplots()
-    ratios = [figure.ratio for figure in headline]
-    colours = ["#c0392b" if round(ratio, 2) < 1 else "#2471a3" for ratio in ratios]
-    bars = axes.barh(
-        [figure.title for figure in headline],
-        [ratio - 1 for ratio in ratios],
-        left=1,
-        color=colours,
-    )
-    axes.bar_label(bars, [f"{ratio:.2f}×" for ratio in ratios], padding=2)
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.set(xscale="log", xlim=(0.7, 1.3 * max(ratios)), ylim=(-1, len(headline)))
-    axes.set_xticks([0.8, 1, 1.5, 2, 3, 4], ["0.8×", "1×", "1.5×", "2×", "3×", "4×"])
-    axes.minorticks_off()
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.set_title(f"Speed against the fastest peer, {runs[FAMILIES[0]]['device']}")
-    canvas.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
-
-
 def main() -> None:
-    """Rewrite the pages and the chart."""
+    """Rewrite the pages and the charts."""
     made = tables()
     for name in PAGES:
         page = PROJECT / name
         page.write_text(filled(page.read_text("utf-8"), made), "utf-8")
-    draw_chart(PROJECT / "docs/speed.svg")
+    charts.draw_headline(PROJECT / "docs/speed.svg")
+    charts.draw_every_case(PROJECT / "docs/every-case.svg")
 
 
 if __name__ == "__main__":
