@@ -176,6 +176,15 @@ def _large_norm(_=None):
     return [t.numpy().tobytes() for t in (y, *paddle.grad(y, [x, weight], y.detach()))]
 
 
+def _cores_after_calls_on(cores):
+    """Return the caller's cores, and those of any thread."""
+    os.sched_setaffinity(0, cores)
+    for _ in range(20):
+        _large_norm()
+    threads = map(int, os.listdir("/proc/self/task"))
+    return os.sched_getaffinity(0), set().union(*map(os.sched_getaffinity, threads))
+
+
 class Threads(OperatorTest):
     def setUp(self):
         self.addCleanup(paddle.set_device, paddle.get_device())
@@ -208,3 +217,13 @@ class Threads(OperatorTest):
             expected = _large_norm()
             with multiprocessing.get_context("fork").Pool(1) as pool:
                 self.assertTrue(pool.apply_async(_large_norm).get(timeout=60) == expected)
+
+    def test_threads_keep_to_the_cores_that_the_caller_may_use(self):
+        for count in (1, 2):
+            cores = set(sorted(os.sched_getaffinity(0))[:count])
+            with (
+                mock.patch.dict(os.environ, PADDLE_OPS_NUM_THREADS="3"),
+                multiprocessing.get_context("fork").Pool(1) as pool,
+            ):
+                used = pool.apply_async(_cores_after_calls_on, [cores]).get(timeout=60)
+            self.assertEqual(used, (cores, cores))
