@@ -1,7 +1,8 @@
-// The CPU kernels. Threads share out the tiles, and each tile is one call of Paddle's matmul.
+// The CPU kernels. Threads share out the tiles, and each tile is one matrix product.
 #include "common/call.h"
 #include "common/cpu/convert.h"
 #include "common/cpu/parallel.h"
+#include "grouped_gemm/avx2_product.h"
 #include "grouped_gemm/schedule.h"
 
 namespace paddle_ops {
@@ -42,8 +43,7 @@ class TileWorker {
     const Buffer out = gemm_.out + ((trans_lhs_ ? tile.group * gemm_.k : 0) + tile.row) * n;
     Real* sums = results_.target(out, count);
     if (tile.depth > 0) {
-      call_.cpu_matmul(as_matrix(sums, tile.rows, n), left(tile), right(tile), trans_lhs_,
-                       trans_rhs_);
+      multiply(sums, tile);
     } else {
       std::fill_n(sums, count, 0);
     }
@@ -58,6 +58,17 @@ class TileWorker {
   }
 
  private:
+  void multiply(Real* sums, const Tile& tile) {
+    const Operand lhs = left(tile), rhs = right(tile);
+    if constexpr (std::is_same_v<Real, float>) {
+      if (Avx2Product::suits(tile.rows, gemm_.n)) {
+        return product_.multiply(sums, {lhs.as<float>(), trans_lhs_},
+                                 {rhs.as<float>(), !trans_rhs_}, tile.rows, gemm_.n, tile.depth);
+      }
+    }
+    call_.cpu_matmul(as_matrix(sums, tile.rows, gemm_.n), lhs, rhs, trans_lhs_, trans_rhs_);
+  }
+
   Operand left(const Tile& tile) {
     const int64_t stride = gemm_.lhs.row_stride;
     if (!trans_lhs_) return lhs_.read(gemm_.lhs + tile.row * stride, stride, tile.rows, tile.depth);
@@ -77,11 +88,12 @@ class TileWorker {
   const bool trans_rhs_ = gemm_.form == Form::kTransposedRhs;
   MatrixReader<Real> lhs_, rhs_;
   Staging<Real> results_, biases_;
+  Avx2Product product_;
 };
 
 template <typename Real>
 void grouped_gemm(const GroupedGemm& gemm, Call& call) {
-  // Tall enough that BLAS's packing of rhs, once for each tile, is a small part of the work.
+  // Tall enough that the packing of rhs, once for each tile, is a small part of the work.
   constexpr int kTileRows = 512;
   const Schedule schedule(gemm, {kTileRows, static_cast<int>(gemm.n), 16, 1});
   std::vector<Tile> tiles;
