@@ -22,6 +22,10 @@ from .support import (
     quick,
 )
 
+TILE_EDGES = [edge + step for edge in range(32, 289, 32) for step in (-1, 0, 1)]
+# With these appended, a product has too many tiles for any but the persistent kernel on Hopper.
+CROWD = [1] * 600
+
 
 def multiply(form, lhs, rhs, sizes, **options):
     return batched_gemm(lhs, rhs, sizes, form == "trans_lhs", form == "trans_rhs", **options)
@@ -140,15 +144,15 @@ class ValuesTest(GemmTest):
             self.assert_matches_reference("batched_gemm", drawn, "cpu")
 
     def test_groups_on_every_tile_edge(self):
-        sizes = [edge + step for edge in range(32, 289, 32) for step in (-1, 0, 1)]
-        self.assert_exact([*sizes, 0, 1, 15, 16, 17, 48, 49, 513], 72, 136, ["bfloat16", "float32"])
+        sizes = [*TILE_EDGES, 0, 1, 15, 16, 17, 48, 49, 513]
+        self.assert_exact(sizes, 72, 136, ["bfloat16", "float32"])
 
     def test_depths_and_widths_on_every_tile_edge(self):
         for k, n in ((8, 264), (56, 256), (64, 248), (136, 64), (264, 8), (65, 129), (127, 2)):
             self.assert_exact([130, 0, 67], k, n, ["float16", "float32"], spare_rows=70 * (k < n))
 
     def test_small_products_of_every_depth(self):
-        for depth in (8, 72, 256, 520, 1096):
+        for depth in (8, 72, 256, 520, 1096, 2120, 4616):
             self.assert_exact([33, 0, 5], depth, 40, ["bfloat16", "float32"])
             self.assert_exact([depth + 1, 0], 40, 8, ["bfloat16", "float32"])
 
@@ -189,14 +193,22 @@ class ValuesTest(GemmTest):
             self.assert_equal(batched_gemm(lhs, rhs, sizes), expected)
 
     def test_nan_stays_in_its_group(self):
-        sizes = [37, 70, 21]
-        for form, (m, k, n) in itertools.product(
-            FORMS, ((140, 72, 136), (128, 72, 8), (140, 9, 11))
+        for form, (more_sizes, spare_rows, k, n) in itertools.product(
+            FORMS,
+            (
+                ([], 12, 72, 136),
+                ([], 0, 72, 8),
+                ([], 12, 9, 11),
+                ([], 12, 371, 365),
+                (CROWD, 12, 8, 16),
+            ),
         ):
-            lhs, rhs = integer_operands(form, 3, m, k, n)
-            lhs[37:107] = lhs[128:] = np.nan
+            sizes = [37, 70, 21, *more_sizes]
+            end = sum(sizes)
+            lhs, rhs = integer_operands(form, len(sizes), end + spare_rows, k, n)
+            lhs[37:107] = lhs[end:] = np.nan
             if form == "trans_lhs":
-                rhs[37:107] = rhs[128:] = np.inf
+                rhs[37:107] = rhs[end:] = np.inf
             else:
                 rhs[1] = np.inf
             with np.errstate(invalid="ignore"):
@@ -290,13 +302,39 @@ class GpuTest(GemmTest):
     def test_products_that_fill_the_card(self):
         """Enough tiles for pairs of blocks, and for drawing from a counter."""
         sizes = np.random.default_rng(0).integers(0, 60, 140).tolist()
-        self.assert_exact([*sizes, 2100, 700], 72, 264, ["bfloat16"], spare_rows=300)
+        self.assert_exact([*sizes, 2100, 700], 24, 520, ["bfloat16"], spare_rows=300)
         self.assert_exact([9, 0, 20, 1] * 140, 72, 136, ["float16"])
 
+    def test_persistent_kernel_on_every_tile_edge(self):
+        self.assert_exact([*TILE_EDGES, 0, 15, 16, 17, 48, 49, *CROWD], 72, 16, ["bfloat16"])
+        for k, n in ((8, 264), (56, 64), (64, 8), (136, 24)):
+            self.assert_exact([130, 0, 67, *CROWD], k, n, ["float16"], spare_rows=70)
+
+    def test_persistent_kernel_with_long_sums(self):
+        self.assert_exact([2300, 0, 5100, 1800], 328, 256, ["bfloat16"])
+
+    def test_groups_longer_than_the_ring_that_their_average_needs(self):
+        for longest in (500, 1000, 2500):
+            self.assert_exact([0, longest, 0, 3], 328, 72, ["float16"])
+
+    def test_padded_copies(self):
+        for k, n in ((257, 255), (256, 258), (515, 128)):
+            self.assert_exact([130, 0, 131], k, n, ["bfloat16", "float32"], spare_rows=2)
+        self.assert_exact([130, 0, 131], 257, 255, ["float16"], out_dtype="float32")
+
+    def test_padded_copies_of_every_layout(self):
+        drawn = arguments("plain", [130, 131], 256, 256, Draw("bfloat16"), bias_dtype="float32")
+        for place, layout in itertools.product(self.each_place(), LAYOUTS):
+            self.assert_matches_reference("batched_gemm", drawn, place, layout=layout)
+
     def test_wild_sizes_are_clamped(self):
-        wild, clamped = [10, -5, -(2**62), 20, 2**32 + 1, 2**63 - 1, 7], [10, 0, 0, 20, 70, 0, 0]
-        for form in FORMS:
-            lhs, rhs = integer_operands(form, 7, 100, 16, 24)
+        few = [10, -5, -(2**62), 20, 2**32 + 1, 2**63 - 1, 7], [10, 0, 0, 20, 70, 0, 0]
+        many = (
+            [-1, 0] * 64 + [0, 1] * 64 + [2**40] * 344,
+            [0] * 128 + [0, 1] * 64 + [36] + [0] * 343,
+        )
+        for form, (wild, clamped) in itertools.product(FORMS, (few, many)):
+            lhs, rhs = integer_operands(form, len(wild), 100, 16, 24)
             for place, dtype in self.each_path_and_dtype("float16", "float32"):
                 operands = [to_tensor(x, dtype, place) for x in (lhs, rhs)]
                 result = multiply(form, *operands, to_tensor(wild, "int64", place))

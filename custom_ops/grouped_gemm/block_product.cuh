@@ -2,34 +2,16 @@
 // plain multiply-adds for float32, which tensor cores would round.
 #pragma once
 
+#include "grouped_gemm/block_gemm.cuh"
 #include "grouped_gemm/mma.cuh"
-#include "grouped_gemm/slab_ring.cuh"
 
 namespace paddle_ops {
-
-constexpr int kBlockRowStep = 32;  // work on a short tile is skipped in steps of this many rows
-
-// The padding lets each half-warp of TensorCoreProduct::write use every bank.
-using BlockSums = float[kBlockSide][kBlockSide + 8];
-
-// Word j of lane l changes places with word l of lane j, within each four lanes.
-__device__ __forceinline__ void transpose_among_four_lanes(uint32_t (&words)[4]) {
-#pragma unroll
-  for (int bit = 1; bit <= 2; ++bit) {
-    const bool upper = threadIdx.x & bit;
-#pragma unroll
-    for (int j = 0; j < 4; ++j) {
-      if (j & bit) continue;
-      const uint32_t got = __shfl_xor_sync(kAllLanes, upper ? words[j] : words[j | bit], bit);
-      words[j] = upper ? got : words[j];
-      words[j | bit] = upper ? words[j | bit] : got;
-    }
-  }
-}
 
 // Four warps of 64 × 64. Their 16-row strips alternate, so both have work in a short tile.
 template <typename T, bool kTransposeLhs, bool kTransposeRhs>
 struct TensorCoreProduct {
+  static constexpr int kMostRows = kBlockSide;
+
   struct Block {
     int across, deep;
   };
@@ -109,22 +91,28 @@ struct TensorCoreProduct {
     return {sums[i][j / 2][j % 2][2 * lower], sums[i][j / 2][j % 2][2 * lower + 1]};
   }
 
-  // Rounds and stores the sums without shared memory. The four lanes of a row swap their pairs, so
-  // that each has eight adjacent elements.
-  __device__ __forceinline__ void store_rounded(T* out, int64_t stride, int rows,
-                                                int columns) const {
+  // Each warp rounds its sums into its own quarter of `spare`, and stores them in whole lines.
+  __device__ __forceinline__ void store_rounded(T* out, int64_t stride, int rows, int columns,
+                                                void* spare) const {
     const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
-    const int own_row = warp / 2 * 16 + lane / 4, own_column = warp % 2 * 64 + lane % 4 * 8;
+    T* const staged = static_cast<T*>(spare) + warp * 64 * 64;
+    const auto chunk = [&](int own_row, int fixed_row, int j) {
+      return staged + own_row * 64 + (j ^ own_row ^ fixed_row % 8) * 8 + fixed_row * 64;
+    };
 #pragma unroll
-    for (int e = 0; e < 16; ++e) {
-      const int i = e / 4, lower = e / 2 % 2, right = e % 2;
-      Packed<T, 8> packed;
+    for (int e = 0; e < 64; ++e) {
+      const int i = e / 16, lower = e / 8 % 2, j = e % 8;
+      store(chunk(lane / 4, 16 * i + 8 * lower, j) + lane % 4 * 2, narrow<T>(pair(i, j, lower)));
+    }
+    __syncwarp();
+    const int own_row = warp / 2 * 16 + lane / 8, column = warp % 2 * 64 + lane % 8 * 8;
+    const int rows_left = column < columns ? rows - own_row : 0;
+    out += own_row * stride + column;
 #pragma unroll
-      for (int j = 0; j < 4; ++j)
-        packed.words[j] = narrow<T>(pair(i, 4 * right + j, lower)).words[0];
-      transpose_among_four_lanes(packed.words);
-      const int row = own_row + i * kBlockRowStep + 8 * lower, column = own_column + 32 * right;
-      if (row < rows && column < columns) store(out + row * stride + column, packed);
+    for (int line = 0; line < 64; line += 4) {
+      const int row = line / 16 * kBlockRowStep + line % 16;
+      const Packed<T, 8> values = load<8>(chunk(lane / 8, line, lane % 8));
+      if (row < rows_left) store(out + row * stride, values);
     }
   }
 
@@ -144,8 +132,10 @@ struct TensorCoreProduct {
 };
 
 // 8 × 16 threads, each with 4 × 2 patches of 4 × 4 sums.
-template <bool kTransposeLhs, bool kTransposeRhs>
+template <typename, bool kTransposeLhs, bool kTransposeRhs>
 struct Float32Product {
+  static constexpr int kMostRows = kBlockSide;
+
   using Patch = float[4][4];
   Patch sums[4][2] = {};
 

@@ -91,9 +91,17 @@ GroupSizes::GroupSizes(const Groups& groups, const Gpu& gpu)
 }
 
 void grouped_gemm_gpu(const GroupedGemm& gemm, const Gpu& gpu) {
-  if (suits_small(gemm, gpu)) return grouped_gemm_small(gemm, gpu);
+  const bool small = suits_small(gemm, gpu);
 #ifdef PADDLE_OPS_WITH_WGMMA
-  if (suits_wgmma(gemm, gpu)) return grouped_gemm_wgmma(gemm, gpu);
+  // Sharing a sum among warps does not pay if it is short, and is not enough if it is long.
+  const bool small_is_faster = small && usual_depth(gemm) > 128 && usual_depth(gemm) <= 2048;
+  if (!small_is_faster && suits_medium(gemm, gpu)) return grouped_gemm_medium(gemm, gpu);
+  if (!small && suits_wgmma(gemm, gpu)) return grouped_gemm_wgmma(gemm, gpu);
+#endif
+  if (small) return grouped_gemm_small(gemm, gpu);
+  if (suits_padded(gemm)) return grouped_gemm_padded(gemm, gpu);
+#ifdef PADDLE_OPS_WITH_WGMMA
+  if (gpu.hopper && gemm.lhs.dtype == DType::kFloat32) return grouped_gemm_widened(gemm, gpu);
 #endif
   grouped_gemm_portable(gemm, gpu);
 }

@@ -1,8 +1,6 @@
 // The kernel for products so small that only latency counts. Tiles of 32 × 32 spread them over the
 // card, the block's place in the grid names its tile, and its warps share out the reduced axis, so
 // that all loads are in flight at once.
-#include <numeric>
-
 #include "grouped_gemm/groups.cuh"
 #include "grouped_gemm/mma.cuh"
 
@@ -16,7 +14,7 @@ struct Plan {
   Matrices lhs, rhs;
   Buffer bias, out;
   int k, n;
-  int first_rows[kWarpSize + 1];
+  TilePlaces places;
 };
 
 // A warp's piece of an operand: kSide rows of lhs, or columns of rhs, by kDepth along the reduced
@@ -134,22 +132,18 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
   extern __shared__ uint4 memory[];
   auto* shared = reinterpret_cast<WarpShared<T, kForm>*>(memory);
 
-  const int group = blockIdx.z, first_row = plan.first_rows[group];
-  const int size = plan.first_rows[group + 1] - first_row;
-  const int row = blockIdx.y * kSide, rows = (kStacked ? plan.k : size) - row;
-  const int column = blockIdx.x * kSide, columns = plan.n - column;
-  const int depth = kStacked ? size : plan.k, warp = threadIdx.x / kWarpSize;
+  const auto [group, row, rows, column, start, depth] = plan.places.tile<kForm>(kSide, plan.k);
+  const int columns = plan.n - column, warp = threadIdx.x / kWarpSize;
   if (rows <= 0) return;
 
   if (warp * kDepth < depth) {
-    const T* lhs = plan.lhs.as<T>() + first_row * plan.lhs.row_stride;
-    const T* rhs = plan.rhs.as<T>() +
-                   (kStacked ? first_row * plan.rhs.row_stride : group * plan.rhs.group_stride);
+    const T* lhs = plan.lhs.as<T>();
+    const T* rhs = plan.rhs.as<T>() + (kStacked ? 0 : group * plan.rhs.group_stride);
     auto& pieces = shared[warp].pieces;
     WarpProduct<T, kStacked, kForm != Form::kTransposedRhs> product;
     for (int deep = warp * kDepth; deep < depth; deep += kWarps * kDepth) {
-      pieces.lhs.request(lhs, plan.lhs.row_stride, row, deep, rows, depth - deep);
-      pieces.rhs.request(rhs, plan.rhs.row_stride, column, deep, columns, depth - deep);
+      pieces.lhs.request(lhs, plan.lhs.row_stride, row, start + deep, rows, depth - deep);
+      pieces.rhs.request(rhs, plan.rhs.row_stride, column, start + deep, columns, depth - deep);
       commit_copies();
       wait_for_copies<0>();
       __syncwarp();
@@ -169,27 +163,29 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
   }
   const int n = plan.n, at = column + own_column;
   if (plan.bias) total += load_parameter<T, 4>(plan.bias, group * n + at);
-  const int out_row = (kStacked ? group * plan.k : first_row) + row + own_row;
+  const int out_row = (kStacked ? group * plan.k : 0) + row + own_row;
   store(plan.out.as<T>() + out_row * n + at, narrow<T>(total));
 }
 
 // Past two blocks for each SM, reading the operands so often costs more than the latency saved.
 std::optional<dim3> grid_of(const GroupedGemm& gemm, const Gpu& gpu) {
-  return grid_of_tiles(gemm, kSide, kSide, 2 * gpu.sm_count);
+  return grid_of_tiles(gemm, kSide, 2 * gpu.sm_count);
 }
 
 }  // namespace
 
 bool suits_small(const GroupedGemm& gemm, const Gpu& gpu) {
-  return loads_vectors(gemm) && stores_vectors(gemm) && is_aligned(gemm.bias.data, 16) &&
-         grid_of(gemm, gpu);
+  return is_in_vectors(gemm) && grid_of(gemm, gpu);
 }
 
 void grouped_gemm_small(const GroupedGemm& gemm, const Gpu& gpu) {
-  Plan plan{
-      gemm.lhs, gemm.rhs, gemm.bias, gemm.out, static_cast<int>(gemm.k), static_cast<int>(gemm.n)};
-  std::partial_sum(gemm.groups.host_sizes, gemm.groups.host_sizes + gemm.groups.count,
-                   plan.first_rows + 1);
+  const Plan plan{gemm.lhs,
+                  gemm.rhs,
+                  gemm.bias,
+                  gemm.out,
+                  static_cast<int>(gemm.k),
+                  static_cast<int>(gemm.n),
+                  TilePlaces(gemm.groups)};
   dispatch_float(gemm.lhs.dtype, [&](auto tag) {
     dispatch_form(gemm.form, [&](auto form) {
       using T = typename decltype(tag)::type;

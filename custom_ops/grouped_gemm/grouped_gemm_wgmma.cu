@@ -1,4 +1,5 @@
-// The Hopper kernel: persistent, with warps that find tiles, load them, and multiply.
+// Hopper's kernel for large products: persistent, with warps that find tiles, load them, and
+// multiply.
 //
 // It computes the transpose, outᵀ = rhsᵀ · lhsᵀ. That puts a group's rows on the one axis along
 // which wgmma has a choice of sizes, so a tile costs what its rows need, from 32 to 256. Each
@@ -62,7 +63,9 @@ TileShape choose_tile(const GroupedGemm& gemm, const Gpu& gpu) {
   const auto tiles = [&] { return Schedule(gemm, shape).most_tiles(gemm.groups); };
   // Pairs are up to 20% faster, but take about 1 µs more to start, and save nothing on a few rows.
   const bool few_rows = gemm.groups.rows <= 32 * gemm.groups.count;
-  if (tiles() > gpu.sm_count && gemm.n > kBlockColumns && !few_rows) shape.columns *= 2;
+  // With one or three blocks' worth of columns, too much of a pair would idle.
+  const int64_t across = ceil_div(gemm.n, kBlockColumns);
+  if (tiles() > gpu.sm_count && across != 1 && across != 3 && !few_rows) shape.columns *= 2;
   // Shorter tiles spread a small product over more of the card, and make the ring deeper.
   while (shape.rows > kPanelSide && shape.columns == kBlockColumns && 2 * tiles() <= gpu.sm_count) {
     shape.rows /= 2;
@@ -82,7 +85,6 @@ WgmmaPlan make_plan(const GroupedGemm& gemm, const Gpu& gpu) {
                  shape.columns / kBlockColumns,
                  kRingPanels / stage_panels,
                  stage_panels * kPanelBytes,
-                 false,
                  nullptr,
                  gemm.bias,
                  gemm.out.dtype == DType::kFloat32 ? gemm.out.as<float>() : nullptr,
@@ -119,13 +121,6 @@ void grouped_gemm_wgmma(const GroupedGemm& gemm, const Gpu& gpu) {
     const auto kernel = gemm.lhs.dtype == DType::kFloat16 ? wgmma_kernel<Half, kForm>
                                                           : wgmma_kernel<BFloat16, kForm>;
     Launch blocks{1, kThreads, kWgmmaSharedBytes, plan.cluster};
-    const TileShape& shape = plan.schedule.shape;
-    const auto grid = grid_of_tiles(gemm, shape.rows, shape.columns, gpu.sm_count);
-    plan.one_tile = grid && plan.cluster == 1;
-    if (plan.one_tile) {
-      blocks.grid = *grid;
-      return launch(kernel, gpu, blocks, plan);
-    }
     const int64_t wanted = plan.schedule.most_tiles(gemm.groups) * plan.cluster;
     blocks.grid = std::min<int64_t>(wanted, resident_blocks(kernel, gpu, blocks));
     // Over many rounds, blocks that take fixed turns drift apart and miss each other's operands in

@@ -9,7 +9,7 @@
 #include "common/cuda/reduce.cuh"
 #include "grouped_gemm/schedule.h"
 
-// Older toolkits lack tensor maps or st.async, and use the portable kernel on Hopper too.
+// Older toolkits lack tensor maps or st.async, and use the portable kernels on Hopper too.
 #if defined(PADDLE_OPS_WITH_SM90A) && CUDART_VERSION >= 12010
 #define PADDLE_OPS_WITH_WGMMA
 #endif
@@ -31,7 +31,21 @@ struct GroupSizes {
   __device__ __forceinline__ int clamped(int group) const {
     if (group >= count) return rows;
     if (!in_memory) return by_value[group];
-    const int64_t size = in_memory.index_at(group);
+    return within_rows(in_memory.index_at(group));
+  }
+
+  // Of groups that exist, 32 apart, with all the loads in flight together.
+  template <int N>
+  __device__ __forceinline__ void read_clamped(int (&sizes)[N], int first) const {
+    const auto read = [&](const auto* from) {
+#pragma unroll
+      for (int i = 0; i < N; ++i) sizes[i] = within_rows(from[first + i * kWarpSize]);
+    };
+    if (in_memory && in_memory.dtype == DType::kInt64) return read(in_memory.as<int64_t>());
+    read(in_memory ? in_memory.as<int>() : by_value);
+  }
+
+  __device__ __forceinline__ int within_rows(int64_t size) const {
     return size < 0 ? 0 : lesser<int64_t>(size, rows);
   }
 };
@@ -70,6 +84,7 @@ class TileFinder {
     unsigned later;  // the lanes whose groups end after this tile
     while (!(later = __ballot_sync(kAllLanes, number < end_tile_))) {
       if (window_.first_group + kWarpSize > sizes.count) return {};
+      if (sizes.count >= kLeap) leap(number, schedule, sizes);
       window_.advance(sizes);
       const int tiles = schedule.tiles_of(window_.group(), window_.end_row - window_.first_row);
       end_tile_ = of_lane(end_tile_, kWarpSize - 1) + capped_prefix_sum(tiles, ~0u);
@@ -82,6 +97,32 @@ class TileFinder {
   }
 
  private:
+  static constexpr int kLeap = 4 * kWarpSize;
+
+  // Passes over runs of kLeap groups that end before the tile, with one wait for memory each and no
+  // prefix sums. Only the window's last lane stays true, so an advance must follow.
+  __device__ __forceinline__ void leap(int number, const Schedule& schedule,
+                                       const GroupSizes& sizes) {
+    constexpr int kLargestSize = 0x7fffffff / kLeap;
+    for (int next = window_.first_group + kWarpSize;
+         next % kLeap == 0 && next + kLeap <= sizes.count; next += kLeap) {
+      int size[kLeap / kWarpSize];
+      sizes.read_clamped(size, next + threadIdx.x % kWarpSize);
+      unsigned rows = 0, tiles = 0;
+      bool too_large = false;
+#pragma unroll
+      for (const int one : size) {
+        rows += one, tiles += schedule.tiles_of(0, one), too_large |= one > kLargestSize;
+      }
+      const unsigned end_row =
+          of_lane(window_.end_row, kWarpSize - 1) + __reduce_add_sync(kAllLanes, rows);
+      const unsigned end_tile =
+          of_lane(end_tile_, kWarpSize - 1) + __reduce_add_sync(kAllLanes, tiles);
+      if (__any_sync(kAllLanes, too_large) || end_row > sizes.rows || end_tile > number) return;
+      window_.first_group += kLeap, window_.end_row = end_row, end_tile_ = end_tile;
+    }
+  }
+
   __device__ __forceinline__ static int of_lane(int value, int lane) {
     return __shfl_sync(kAllLanes, value, lane);
   }
@@ -90,29 +131,43 @@ class TileFinder {
   int first_tile_ = 0, end_tile_ = 0;
 };
 
-// A grid of {columns, rows, groups} in which a block's place names its tile, which saves a short
-// kernel the 0.7 µs of a search. It takes at most 32 sizes, on the host, that leave no rows over.
-inline std::optional<dim3> grid_of_tiles(const GroupedGemm& gemm, int rows, int columns,
-                                         int most_blocks) {
+// A grid of {columns, rows, groups} in which a block's place names its square tile, which saves a
+// short kernel the 0.7 µs of a search. It takes at most 32 sizes, on the host, that leave no rows
+// over.
+inline std::optional<dim3> grid_of_tiles(const GroupedGemm& gemm, int side, int most_blocks) {
   const int64_t *sizes = gemm.groups.host_sizes, groups = gemm.groups.count;
   if (!sizes || groups > kWarpSize) return {};
   if (std::accumulate(sizes, sizes + groups, int64_t{0}) < gemm.groups.rows) return {};
   const int64_t height =
       gemm.form == Form::kTransposedLhs ? gemm.k : *std::max_element(sizes, sizes + groups);
-  const int64_t across = ceil_div(gemm.n, columns), down = ceil_div(height, rows);
+  const int64_t across = ceil_div(gemm.n, side), down = ceil_div(height, side);
   if (across * down * groups > most_blocks) return {};
   return dim3(across, down, groups);
 }
 
-// This block's tile in such a grid. A whole warp calls it.
-__device__ __forceinline__ Tile tile_of_block(const Schedule& schedule, const GroupSizes& sizes) {
-  const int group = blockIdx.z, lane = threadIdx.x % kWarpSize, size = sizes.by_value[group];
-  const int first_row = __reduce_add_sync(kAllLanes, lane < group ? sizes.by_value[lane] : 0);
-  const int row = blockIdx.y * schedule.shape.rows, column = blockIdx.x * schedule.shape.columns;
-  const int rows =
-      max(min((schedule.reduces_rows ? schedule.k : size) - row, schedule.shape.rows), 0);
-  if (schedule.reduces_rows) return {group, row, rows, column, first_row, size};
-  return {group, first_row + row, rows, column, 0, schedule.k};
+// A kernel parameter: the sizes for such a grid.
+struct TilePlaces {
+  int first_rows[kWarpSize + 1] = {};
+
+  explicit TilePlaces(const Groups& groups) {
+    std::partial_sum(groups.host_sizes, groups.host_sizes + groups.count, first_rows + 1);
+  }
+
+  // This block's. Its rows are not positive if the group ends before it.
+  template <Form kForm>
+  __device__ __forceinline__ Tile tile(int side, int k) const {
+    const int group = blockIdx.z, row = blockIdx.y * side, column = blockIdx.x * side;
+    const int first_row = first_rows[group], size = first_rows[group + 1] - first_row;
+    if (kForm == Form::kTransposedLhs) {
+      return {group, row, min(k - row, side), column, first_row, size};
+    }
+    return {group, first_row + row, min(size - row, side), column, 0, k};
+  }
+};
+
+// The length of the reduced axis, on average.
+inline int64_t usual_depth(const GroupedGemm& gemm) {
+  return gemm.form == Form::kTransposedLhs ? ceil_div(gemm.groups.rows, gemm.groups.count) : gemm.k;
 }
 
 // Calls f(std::integral_constant<Form, form>).
@@ -142,11 +197,21 @@ inline bool stores_vectors(const GroupedGemm& gemm) {
   return gemm.out.dtype == gemm.lhs.dtype && has_aligned_rows({gemm.out, gemm.n});
 }
 
+// Whether all of a product's tensors do.
+inline bool is_in_vectors(const GroupedGemm& gemm) {
+  return loads_vectors(gemm) && stores_vectors(gemm) && is_aligned(gemm.bias.data, 16);
+}
+
 // The kernels among which grouped_gemm_gpu chooses.
 bool suits_small(const GroupedGemm& gemm, const Gpu& gpu);
 void grouped_gemm_small(const GroupedGemm& gemm, const Gpu& gpu);
+bool suits_padded(const GroupedGemm& gemm);
+void grouped_gemm_padded(const GroupedGemm& gemm, const Gpu& gpu);
+bool suits_medium(const GroupedGemm& gemm, const Gpu& gpu);
+void grouped_gemm_medium(const GroupedGemm& gemm, const Gpu& gpu);
 bool suits_wgmma(const GroupedGemm& gemm, const Gpu& gpu);
 void grouped_gemm_wgmma(const GroupedGemm& gemm, const Gpu& gpu);
+void grouped_gemm_widened(const GroupedGemm& gemm, const Gpu& gpu);
 void grouped_gemm_portable(const GroupedGemm& gemm, const Gpu& gpu);
 
 }  // namespace paddle_ops

@@ -1,4 +1,4 @@
-// How the portable kernel brings its operands into shared memory.
+// How block_gemm.cuh brings its operands into shared memory.
 #pragma once
 
 #include "common/cuda/async_copy.cuh"
@@ -15,21 +15,22 @@ struct SlabPlace {
 
 // One stage of one operand in shared memory: kBlockSide rows of lhs, or columns of rhs, by kDepth
 // along the reduced axis. It lies as in global memory: kTransposed if the reduced axis is the
-// outer one. The 16-byte chunks of line i are permuted by XOR with i mod 8, against bank conflicts.
+// outer one. The 16-byte chunks of a line are permuted by XOR, against bank conflicts.
 template <typename T, bool kTransposed>
 struct Slab {
   static constexpr int kChunk = kVectorLength<T>;
   static constexpr int kDepth = 8 * kChunk;
   static constexpr int kLines = kTransposed ? kDepth : kBlockSide;
   static constexpr int kChunksInLine = (kTransposed ? kBlockSide : kDepth) / kChunk;
-  static constexpr bool kPermuted = !(kTransposed && sizeof(T) == 4);  // those are read along lines
 
   Packed<T, kChunk> chunks[kLines][kChunksInLine];
 
   // The place is the sum of a thread's own and a constant one, which have no bits in common. Kept
   // apart, most of the constant ends up in the instruction instead of a register.
   __device__ __forceinline__ Packed<T, kChunk>& at(SlabPlace own, SlabPlace fixed) {
-    const unsigned permutation = kPermuted ? (own.line ^ fixed.line) % 8 : 0;
+    const unsigned line = own.line ^ fixed.line;
+    // Such float32 slabs are read four lines and two chunks at a time.
+    const unsigned permutation = kTransposed && sizeof(T) == 4 ? line % 4 * 2 : line % 8;
     return (&chunks[own.line][own.chunk ^ (fixed.chunk % 8) ^
                               permutation])[fixed.line * kChunksInLine + fixed.chunk / 8 * 8];
   }

@@ -139,6 +139,11 @@ __device__ __forceinline__ void wait_for_cluster() {
   asm volatile("barrier.cluster.wait;" ::: "memory");
 }
 
+// A whole barrier, which orders all memory.
+__device__ __forceinline__ void sync_cluster() {
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+
 #endif  // PADDLE_OPS_HOPPER_CODE
 
 }  // namespace paddle_ops

@@ -39,6 +39,7 @@ __device__ __forceinline__ uint64_t describe_panels(uint32_t described_address, 
 // A thread's share of a 64 × 256 result. In warp w, lane l, sums[4j + 2h + e] is the element at
 // row 16w + 8h + l / 4 and column 8j + 2(l mod 4) + e.
 using Sums = float[128];
+using PanelSums = float[32];  // of a 64 × 64 one
 
 // The instruction names its registers one by one, so each width needs a text of its own.
 // clang-format off
@@ -88,6 +89,18 @@ __device__ __forceinline__ void wgmma(Sums& sums, uint64_t a, uint64_t b, bool a
   PADDLE_OPS_WGMMA(256);
 }
 
+// The same for a 64 × 64 result, always adding.
+template <typename T, bool kTransposeA, bool kTransposeB>
+__device__ __forceinline__ void wgmma(PanelSums& sums, uint64_t a, uint64_t b) {
+#define PADDLE_OPS_PANEL_WGMMA(type)                                                               \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type " {" PADDLE_OPS_SUMS_64 \
+               "}, %32, %33, 1, 1, 1, %34, %35;"                                                   \
+               : PADDLE_OPS_BIND_16(0), PADDLE_OPS_BIND_16(16)                                     \
+               : "l"(a), "l"(b), "n"(int{kTransposeA}), "n"(int{kTransposeB}))
+  if constexpr (std::is_same_v<T, Half>) PADDLE_OPS_PANEL_WGMMA("f16");
+  if constexpr (std::is_same_v<T, BFloat16>) PADDLE_OPS_PANEL_WGMMA("bf16");
+}
+
 __device__ __forceinline__ void begin_wgmmas() {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
@@ -103,13 +116,23 @@ __device__ __forceinline__ void wait_for_wgmmas(Sums& sums) {
                : "memory");
 }
 
-// Stores four 8 × 8 blocks of a warp's result, transposed. Lane 8b + r gives the address of row r
-// of block b.
-__device__ __forceinline__ void store_transposed(uint32_t address, const uint32_t* blocks) {
-  asm volatile(
-      "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
-      "r"(blocks[0]), "r"(blocks[1]), "r"(blocks[2]), "r"(blocks[3])
-      : "memory");
+__device__ __forceinline__ void wait_for_wgmmas(PanelSums& sums) {
+  asm volatile("wgmma.wait_group.sync.aligned 0;"
+               : PADDLE_OPS_BIND_16(0), PADDLE_OPS_BIND_16(16)
+               :
+               : "memory");
+}
+
+// Stores four 8 × 8 blocks of a warp's result. Lane 8b + r gives the address of line r of block b.
+template <bool kTransposed>
+__device__ __forceinline__ void store_blocks(uint32_t address, const uint32_t* blocks) {
+#define PADDLE_OPS_STMATRIX(order)                                            \
+  asm volatile("stmatrix.sync.aligned.m8n8.x4" order                          \
+               ".shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),          \
+               "r"(blocks[0]), "r"(blocks[1]), "r"(blocks[2]), "r"(blocks[3]) \
+               : "memory")
+  if constexpr (kTransposed) PADDLE_OPS_STMATRIX(".trans");
+  if constexpr (!kTransposed) PADDLE_OPS_STMATRIX("");
 }
 
 __device__ __forceinline__ void sync_warpgroup(int warpgroup) {

@@ -1,4 +1,4 @@
-// The warpgroups of the Hopper kernel that multiply and store.
+// The warpgroups of the persistent kernel that multiply and store.
 #pragma once
 
 #include "grouped_gemm/wgmma_pipeline.cuh"
@@ -42,7 +42,7 @@ struct Result {
       if (candidate != panel) continue;  // registers cannot be indexed
 #pragma unroll
       for (int i = 0; i < kPanelWords / 4; ++i) {
-        store_transposed(own + i * 16 * kPanelRowBytes, &words[candidate][4 * i]);
+        store_blocks<true>(own + i * 16 * kPanelRowBytes, &words[candidate][4 * i]);
       }
     }
     fence_async_proxy();
@@ -79,7 +79,7 @@ struct Consumer {
   // A short stage has its rows at the end. Waiting for each stage frees it soonest, and the other
   // warpgroup keeps the tensor cores busy meanwhile: 1 to 3% faster than keeping a stage in flight.
   template <int kRows, int kSteps>
-  __device__ __forceinline__ void multiply_stage(bool add) {
+  __device__ __forceinline__ void multiply_stage(int left, int depth) {
     const uint32_t stage = uniform(describe_address(ring.address(plan, shared)));
     const uint32_t rhs = stage + describe_address(consumer * kPanelBytes);
     const uint32_t lhs = stage + describe_address(kConsumers * kPanelBytes);
@@ -90,10 +90,11 @@ struct Consumer {
       const int step = kPanelSide / kWgmmaDepth - kSteps + i;
       wgmma<T, kRows, kTransposeRhs, kTransposeLhs>(sums, describe_panels<kTransposeRhs>(rhs, step),
                                                     describe_panels<kTransposeLhs>(lhs, step),
-                                                    add || i > 0);
+                                                    left < depth || i > 0);
     }
     commit_wgmmas();
-    if (result.panels_left > 0) result.store_one_panel();
+    // Every other stage, and as late as can be: about 1% faster than in the first four.
+    if (left <= 2 * kPanelSide * result.panels_left) result.store_one_panel();
     wait_for_wgmmas(sums);
     release_stage();
   }
@@ -108,14 +109,14 @@ struct Consumer {
     constexpr int kShortStage = kTransposeLhs ? kPanelSide - kWgmmaDepth : 0;
     int left = depth;
 #pragma unroll 1
-    for (; left > kShortStage; left -= kPanelSide) multiply_stage<kRows, 4>(left < depth);
+    for (; left > kShortStage; left -= kPanelSide) multiply_stage<kRows, 4>(left, depth);
     if (kTransposeLhs && left > 0) {
       if (left > 2 * kWgmmaDepth) {
-        multiply_stage<kRows, 3>(left < depth);
+        multiply_stage<kRows, 3>(left, depth);
       } else if (left > kWgmmaDepth) {
-        multiply_stage<kRows, 2>(left < depth);
+        multiply_stage<kRows, 2>(left, depth);
       } else {
-        multiply_stage<kRows, 1>(left < depth);
+        multiply_stage<kRows, 1>(left, depth);
       }
     }
   }

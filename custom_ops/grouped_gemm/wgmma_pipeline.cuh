@@ -1,5 +1,5 @@
-// What the warps of the Hopper kernel share, and the two that feed the others: one finds tiles and
-// one loads them.
+// What the warps of the persistent kernel share, and the two that feed the others: one finds tiles
+// and one loads them.
 #pragma once
 
 #include "grouped_gemm/groups.cuh"
@@ -23,7 +23,6 @@ struct WgmmaPlan {
   int n;
   int cluster;  // 1 or 2
   int stages, stage_bytes;
-  bool one_tile;          // for each block, in a grid_of_tiles
   unsigned* tiles_drawn;  // null if tiles are dealt out in turn
   Buffer bias;
   float* float_out;  // null if out has the operands' dtype
@@ -107,8 +106,7 @@ class Scheduler {
   // Needs no barrier, so it overlaps the block's set-up.
   __device__ __forceinline__ void find_first_tile() {
     number_ = blockIdx.x >> (plan_.cluster - 1);
-    tile_ = plan_.one_tile ? tile_of_block(plan_.schedule, plan_.sizes)
-                           : finder_.find(number_, plan_.schedule, plan_.sizes);
+    tile_ = finder_.find(number_, plan_.schedule, plan_.sizes);
   }
 
   __device__ __forceinline__ void run(WgmmaShared& shared) {
@@ -124,10 +122,6 @@ class Scheduler {
         if (plan_.cluster > 1) send_to_block(place, tile_, found, 1);
       }
       if (tile_.rows == 0) return;
-      if (plan_.one_tile) {
-        tile_ = {};
-        continue;
-      }
       shared.tile_wanted.wait(turn % 2);
       if (plan_.tiles_drawn && lane == 0) number_ = atomicAdd(plan_.tiles_drawn, 1);
       number_ = uniform(number_) + clusters;

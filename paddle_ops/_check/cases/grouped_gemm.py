@@ -48,3 +48,12 @@ CASES = [
         (", odd sizes in a tensor", (2, 0, 33), 7, 13, 3),
     )
 ]
+# Each reaches another GPU kernel, and its gradients the other two forms.
+CASES += [
+    Case("batched_gemm", partial(arguments, "plain", sizes, k, n, spare_rows=0), label)
+    for label, sizes, k, n in (
+        ("many groups", (1, 0, 3, 2) * 35, 8, 264),
+        ("long sums", (968,), 8, 8),
+        ("padded", (130, 0, 131), 257, 255),
+    )
+]
