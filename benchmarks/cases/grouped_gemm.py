@@ -24,6 +24,14 @@ LARGE_GROUPS = (8, 32760, 4096, 14336)
 MEDIUM_GROUPS = (64, 32744, 2560, 3072)
 SMALL_GROUPS = (128, 32760, 2048, 1536)
 DECODE = (64, 528, 2560, 3072)
+SWEEP = (
+    (16, 1024, 2048, 1536),  # 64 rows in a group
+    (16, 8192, 2048, 1536),
+    (16, 16384, 1000, 1000),  # no multiple of 64
+    (16, 16384, 1001, 1001),  # nor of 8
+    (1, 32768, 256, 256),  # few tiles in dw, each with a long sum
+    (512, 8192, 256, 256),
+)
 
 
 def ragged_sizes(groups: int, rows: int) -> tuple[int, ...]:
@@ -101,7 +109,7 @@ def _case(
         inputs["batch_sizes"] = Input([groups], "int32", False, values=np.array(sizes))
 
     peers: dict[str, Function] = {"blas-loop": partial(_blas_loop, which, sizes)}
-    if dtype != "float32":
+    if dtype != "float32" and k % 8 == n % 8 == 0:  # what it accepts
         peers["torch"] = partial(_grouped_mm, which, sizes)
     if group == "headline" and dtype != "float32":
         peers["quack"] = partial(_quack, which, sizes)
@@ -136,6 +144,8 @@ def gpu_cases() -> Iterator[Case]:
     for which in PASSES:
         yield _case(which, (8, 8192, 2560, 3072), "options", dtype="float32")
     yield _case("forward", MEDIUM_GROUPS, "options", dtype="float16")
+    for shape, which in product(SWEEP, PASSES):
+        yield _case(which, shape, "sweep")
 
 
 def _training_case(shape: Sequence[int], group: str) -> Case:
