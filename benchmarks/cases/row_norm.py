@@ -18,10 +18,12 @@ from ..case import Case, Function, Input
 SWEPT_WIDTHS = (
     128,
     136,
+    200,
     264,
     520,
     768,
     1032,
+    1544,
     2056,
     3072,
     4104,
@@ -29,8 +31,9 @@ SWEPT_WIDTHS = (
     8200,
     12288,
     16392,
-    24576,
+    24584,
     32776,
+    40968,
     65536,
 )
 RMS_EPSILON, EPSILON = 1e-6, 1e-5

@@ -22,22 +22,23 @@ struct Plan {
   float weight_offset;
 };
 
-// N columns that are kStep apart.
-template <int N, int kStep>
+// N columns that are kStep apart. Only if kCut may some lie past the row's end.
+template <int N, int kStep, bool kCut = false>
 struct Vector {
   unsigned first;
+  int left = 0;  // of the row, from `first` on
 
+  __device__ __forceinline__ bool has(int i) const { return !kCut || i * kStep < left; }
+
+  // Zero outside the row, and if not `present`.
   template <typename T>
-  __device__ __forceinline__ Floats<N> read(const T* row) const {
+  __device__ __forceinline__ Floats<N> read(const T* row, bool present = true) const {
     const T* from = row + first;
-    if constexpr (kStep == 1) return widen(load<N>(from));
-    return Floats<N>::from([&](int i) { return widen(load<1>(from + i * kStep))[0]; });
-  }
-
-  template <typename T>
-  __device__ __forceinline__ Floats<N> read_if(bool present, const T* row) const {
-    if constexpr (kStep == 1) return widen(present ? load<N>(row + first) : Packed<T, N>{});
-    return present ? read(row) : Floats<N>{};
+    if constexpr (kStep == 1) return widen(present ? load<N>(from) : Packed<T, N>{});
+    const auto element = [&](int i) {
+      return widen(has(i) ? load<1>(from + i * kStep) : Packed<T, 1>{})[0];
+    };
+    return present ? Floats<N>::from(element) : Floats<N>{};
   }
 
   template <typename T>
@@ -47,26 +48,28 @@ struct Vector {
       store(to, packed);
     } else {
 #pragma unroll
-      for (int i = 0; i < N; ++i) store(to + i * kStep, element_of(packed, i));
+      for (int i = 0; i < N; ++i) {
+        if (has(i)) store(to + i * kStep, element_of(packed, i));
+      }
     }
+  }
+
+  __device__ __forceinline__ Floats<N> zero_outside(const Floats<N>& values) const {
+    return Floats<N>::from([&](int i) { return has(i) ? values[i] : 0.f; });
   }
 };
 
-// Calls f for each of this thread's vectors, which all lie wholly inside the row. Unless kAligned,
-// their elements are a warp apart, and the columns left over are taken one at a time.
+// Calls f for each of this thread's vectors. Unless kAligned, their elements are a warp apart, and
+// the last may be cut short: it is kept out of the loop, which would be bound by its checks.
 template <int N, bool kAligned, typename F>
 __device__ __forceinline__ void for_each_vector(unsigned count, F&& f) {
   const unsigned lane = threadIdx.x % kWarpSize;
   const unsigned end = kAligned ? count : count - count % (kWarpSize * N);
+  unsigned first = kAligned ? threadIdx.x * N : (threadIdx.x - lane) * N + lane;
 #pragma unroll 1
-  for (unsigned first = kAligned ? threadIdx.x * N : (threadIdx.x - lane) * N + lane; first < end;
-       first += blockDim.x * N) {
-    f(Vector<N, kAligned ? 1 : kWarpSize>{first});
-  }
+  for (; first < end; first += blockDim.x * N) f(Vector<N, kAligned ? 1 : kWarpSize>{first});
   if constexpr (!kAligned) {
-#pragma unroll 1
-    for (unsigned column = end + threadIdx.x; column < count; column += blockDim.x)
-      f(Vector<1, 1>{column});
+    if (first < count) f(Vector<N, kWarpSize, true>{first, static_cast<int>(count - first)});
   }
 }
 
@@ -108,7 +111,7 @@ __device__ __forceinline__ Statistics statistics_from(Floats<2> raw, const S* s,
   if (__any_sync(kAllLanes, cancels)) {
     Floats<2> central = {};
     for_each_vector<N, kAligned>(count, [&](auto vector) {
-      const auto deviation = vector.read(s) - raw[0];
+      const Floats<N> deviation = vector.zero_outside(vector.read(s) - raw[0]);
       central += Floats<2>{sum(deviation), sum(deviation * deviation)};
     });
     central = block_sum(central, slots[1]) * plan.share;
@@ -154,9 +157,9 @@ __global__ void __launch_bounds__(kMostThreads)
 
   Floats<2> raw = {};
   for_each_vector<N, kAligned>(count, [&](auto vector) {
-    auto values = vector.read(s);
+    Floats<N> values = vector.read(s);
     if constexpr (kAdds) {
-      const auto rounded = narrow<S>(vector.read(x) + values);
+      const Packed<S, N> rounded = narrow<S>(vector.read(x) + values);
       vector.write(args.sum.row<S>(row) + start, rounded);
       vector.write(s, rounded);
       values = widen(rounded);
@@ -170,16 +173,16 @@ __global__ void __launch_bounds__(kMostThreads)
 
   const auto write_row = [&](auto* y, auto round) {
     for_each_vector<N, kAligned>(count, [&](auto vector) {
-      const auto weights = vector.read_if(bool(args.weight), weight);
-      const auto biases = vector.read_if(bool(args.bias), bias);
-      auto values = (weights + plan.weight_offset) * statistics.normalise(vector.read(s)) + biases;
-      if constexpr (kExtra == Extra::kGate) values *= vector.read(gate);
-      vector.write(y + start, round(values));
+      const Floats<N> gates = kExtra == Extra::kGate ? vector.read(gate) : Floats<N>::filled(1);
+      const Floats<N> weights = vector.read(weight, bool(args.weight));
+      const Floats<N> biases = vector.read(bias, bool(args.bias));
+      const Floats<N> n = statistics.normalise(vector.read(s));
+      vector.write(y + start, round(gates * ((weights + plan.weight_offset) * n + biases)));
     });
   };
   if (kExtra != Extra::kGate && args.writes_fp8)
     return write_row(args.y.row<uint8_t>(row), Fp8Encoder(args.fp8));
-  write_row(args.y.row<T>(row), [](const auto& y) { return narrow<T>(y); });
+  write_row(args.y.row<T>(row), [](const Floats<N>& y) { return narrow<T>(y); });
 }
 
 // One block a row. The pivot is the mean of the row's first stretch.

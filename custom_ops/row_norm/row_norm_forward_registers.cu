@@ -5,12 +5,15 @@
 // A thread holds two vectors, and requests their parameters at once, where latency counts. Where
 // throughput counts it holds four or eight, and spends no registers on parameters until it writes.
 
+#include "common/divisor.h"
 #include "row_norm/row_norm_columns.cuh"
 
 namespace paddle_ops {
 namespace {
 
 using Statistics = RowStatistics<float>;
+
+constexpr int kLeastVectors = 96;  // in a row, which so has at least two warps of two vectors
 
 // As few bytes as will do, the first needed first.
 template <typename T, typename P>
@@ -19,11 +22,10 @@ struct Brief {
   const T* extra;  // the residual, or the gate
   const P* weight;
   const P* bias;
-  int x_stride, extra_stride, weight_stride, bias_stride;
   int width;
-  unsigned rows_per_sample;  // zero without modulation
+  int x_stride, extra_stride, weight_stride, bias_stride;
+  Divisor rows_per_sample;  // all the rows, without modulation
   float share, epsilon, weight_offset;
-  bool streams;  // the inputs should be the first to leave L2
   T* y;
   T* sum;
   Statistics* statistics;
@@ -48,20 +50,21 @@ struct Runs {
     return static_cast<int>(first()) < width - v * kWarpSize * N;
   }
 
-  // Zero outside the row.
-  template <typename T>
+  // Zero outside the row. What is streamed is the first to leave L2.
+  template <bool kStreams, typename T>
   __device__ __forceinline__ Packed<T, N> read(const T* row, int v) const {
-    return has(v) ? load<N>(at(row, v)) : Packed<T, N>{};
-  }
-
-  template <typename T>
-  __device__ __forceinline__ Packed<T, N> read(const T* row, int v, uint64_t policy) const {
     Packed<T, N> packed = {};
-    auto& [a, b, c, d] = packed.words;
-    if (has(v)) {
-      asm volatile("ld.global.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
-                   : "=r"(a), "=r"(b), "=r"(c), "=r"(d)
-                   : "l"(at(row, v)), "l"(policy));
+    if constexpr (kStreams) {
+      uint64_t policy;
+      asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+      auto& [a, b, c, d] = packed.words;
+      if (has(v)) {
+        asm volatile("ld.global.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+                     : "=r"(a), "=r"(b), "=r"(c), "=r"(d)
+                     : "l"(at(row, v)), "l"(policy));
+      }
+    } else if (has(v)) {
+      packed = load<N>(at(row, v));
     }
     return packed;
   }
@@ -71,13 +74,6 @@ struct Runs {
     if (has(v)) store(at(row, v), packed);
   }
 };
-
-__device__ __forceinline__ uint64_t l2_policy(bool evict_first) {
-  uint64_t first, usual;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(usual));
-  return evict_first ? first : usual;
-}
 
 __device__ __forceinline__ void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
@@ -117,6 +113,13 @@ __device__ __forceinline__ Floats<2> row_means(float* slots, float share, F&& su
       slots[2 * (warp * kPairs + pair) + squares] = total;
   }
   __syncthreads();
+  if (kVectors == 2 && blockDim.x <= 3 * kWarpSize) {  // the same sums, without shuffles
+    const auto mean = [&](int which) {
+      const float third = blockDim.x > 2 * kWarpSize ? slots[4 + which] : 0;
+      return __fmul_rn(slots[which] + third + slots[2 + which], share);
+    };
+    return {kCenter ? mean(0) : 0, mean(1)};
+  }
   float total = 0;
 #pragma unroll
   for (unsigned pair = lane % kHalf, i = 0; i < kVectors; pair += kHalf, ++i) {
@@ -141,7 +144,7 @@ constexpr Bounds kBounds = kExtra != Extra::kNone || sizeof(P) > sizeof(T) || kV
                                                         : 1024,
                                         2};
 
-template <typename T, typename P, Extra kExtra, bool kCenter, int kVectors>
+template <typename T, typename P, Extra kExtra, bool kCenter, int kVectors, bool kStreams>
 __global__ void __launch_bounds__((kBounds<T, P, kExtra, kCenter, kVectors>.threads),
                                   PADDLE_OPS_HOPPER_CODE
                                       ? (kBounds<T, P, kExtra, kCenter, kVectors>.blocks)
@@ -152,12 +155,10 @@ __global__ void __launch_bounds__((kBounds<T, P, kExtra, kCenter, kVectors>.thre
   __shared__ float slots[kCenter ? 2 : 1][kVectors * kWarpSize];
   const Runs<N, kVectors> runs{args.width};
   const int64_t row = blockIdx.x, written = row * unsigned(args.width);
+  // Zeros that the compiler cannot tell to be zero, or equal.
+  const auto zero = [&](int which) -> uint32_t { return args.width >> (29 + which); };
   const auto read = [&](Runs<N, kVectors> wanted, const auto* from, int v) {
-    if constexpr (kExtra == Extra::kGate) {
-      return wanted.read(from, v, l2_policy(args.streams));
-    } else {
-      return wanted.read(from, v);
-    }
+    return wanted.template read<kStreams>(from, v);
   };
 
   Packed<T, N> s[kVectors], extra[kVectors];
@@ -167,8 +168,8 @@ __global__ void __launch_bounds__((kBounds<T, P, kExtra, kCenter, kVectors>.thre
     s[v] = read(runs, args.x + row * args.x_stride, v);
     if (kExtra == Extra::kResidual) extra[v] = read(runs, args.extra + row * args.extra_stride, v);
   }
-  const bool modulated = kCenter && kExtra != Extra::kResidual && args.rows_per_sample;
-  const int64_t sample = modulated ? blockIdx.x / args.rows_per_sample : 0;
+  const int64_t sample =
+      kCenter && kExtra != Extra::kResidual ? blockIdx.x / args.rows_per_sample : 0;
   const auto read_parameters = [&](int v) {
     const auto read_one = [&](const auto* parameter, int stride) {
       return read({parameter ? args.width : 0}, parameter + sample * stride, v);
@@ -200,7 +201,7 @@ __global__ void __launch_bounds__((kBounds<T, P, kExtra, kCenter, kVectors>.thre
     if (__builtin_expect(variance_cancels(means), 0)) {
       pivot = means[0];
       means = row_means<true, kVectors>(slots[1], args.share, [&](int v) {
-        const Floats<2> sums = sum_and_squares(widen(opaque(s[v], args.width >> 30)) - pivot);
+        const Floats<2> sums = sum_and_squares(widen(opaque(s[v], zero(0))) - pivot);
         return runs.has(v) ? sums : Floats<2>{};
       });
     }
@@ -212,7 +213,7 @@ __global__ void __launch_bounds__((kBounds<T, P, kExtra, kCenter, kVectors>.thre
   for (int v = 0; v < kVectors; ++v) {
     if (kEarly && !runs.has(v)) return;
     if (!kEarly && v + 1 < kVectors) read_parameters(v + 1);
-    const Floats<N> values = widen(opaque(s[v], args.width >> 29));
+    const Floats<N> values = widen(opaque(s[v], zero(1)));
     Floats<N> y = (widen(weight[v]) + args.weight_offset) *
                   (kCenter ? statistics.normalise(values) : values * statistics.rstd);
     if (kCenter) y += widen(bias[v]);
@@ -222,47 +223,55 @@ __global__ void __launch_bounds__((kBounds<T, P, kExtra, kCenter, kVectors>.thre
 }
 
 template <typename T, typename P>
-Brief<T, P> brief_of(const RowNormForward& args, const Gpu& gpu) {
+Brief<T, P> brief_of(const RowNormForward& args) {
   const Rows& extra = args.residual ? args.residual : args.gate;
-  // With five tensors, streaming gains 6% while they fit in L2, and loses 1% on large ones.
-  const int64_t bytes = 5 * args.rows * args.width * sizeof(T);
   return {args.x.as<T>(),
           extra.as<T>(),
           args.weight.as<P>(),
           args.bias.as<P>(),
+          int(args.width),
           int(args.x.stride),
           int(extra.stride),
           int(args.weight.stride),
           int(args.bias.stride),
-          int(args.width),
-          unsigned(args.modulated ? args.rows_per_sample : 0),
+          Divisor(args.rows_per_sample),
           1.f / args.width,
           float(args.epsilon),
           float(args.weight_offset),
-          args.per_token() && bytes <= gpu.l2_bytes,
           args.y.as<T>(),
           args.sum.as<T>(),
           args.statistics.as<Statistics>()};
 }
 
+// Whether four vectors a thread beat two, which would take this many threads.
+bool four_are_faster(const RowNormForward& args, int64_t threads, const Gpu& gpu) {
+  if (threads <= 3 * kWarpSize) return false;  // too many of the four would be empty
+  // Blocks of two then fill an SM exactly, which gains 0.5% in a long call.
+  const bool usual_layer_norm = args.center && !args.modulated && !args.residual &&
+                                args.width == 4096 &&
+                                size_of(args.parameter_dtype(args.x.dtype)) == 2;
+  if (usual_layer_norm && args.rows > 8192) return false;
+  return args.rows * threads > gpu.sm_count * 768;
+}
+
 // Whether it launches depends on the width alone.
 template <typename T, typename P, Extra kExtra, bool kCenter, int kVectors = 2>
 bool launch_forward(const RowNormForward& args, const Gpu& gpu) {
-  constexpr int kMostVectors = kExtra == Extra::kGate                             ? 2
-                               : kExtra == Extra::kNone && sizeof(P) == sizeof(T) ? 8
-                                                                                  : 4;
+  constexpr int kMostVectors = kExtra == Extra::kNone && sizeof(P) == sizeof(T) ? 8 : 4;
   constexpr Bounds kLimit = kBounds<T, P, kExtra, kCenter, kVectors>;
   const int64_t threads = round_up(ceil_div(args.width, kVectors * kVectorLength<T>), kWarpSize);
   if constexpr (kVectors < kMostVectors) {
-    const bool one_wave = args.rows * threads <= gpu.sm_count * kLimit.threads * kLimit.blocks;
-    // Narrow rows would leave too many of four vectors empty.
-    const bool four_are_faster = kVectors == 2 && !one_wave && threads > 3 * kWarpSize;
-    if (threads > kLimit.threads || four_are_faster)
+    if (threads > kLimit.threads || (kVectors == 2 && four_are_faster(args, threads, gpu)))
       return launch_forward<T, P, kExtra, kCenter, 2 * kVectors>(args, gpu);
   }
   if (threads > kLimit.threads) return false;
-  launch(row_norm_forward_registers_kernel<T, P, kExtra, kCenter, kVectors>, gpu,
-         {dim3(args.rows), dim3(threads)}, brief_of<T, P>(args, gpu));
+  auto kernel = row_norm_forward_registers_kernel<T, P, kExtra, kCenter, kVectors, false>;
+  if constexpr (kExtra == Extra::kGate) {
+    // With five tensors, streaming gains 6% while they fit in L2, and loses 1% on large ones.
+    if (args.per_token() && 5 * args.rows * args.width * int{sizeof(T)} <= gpu.l2_bytes)
+      kernel = row_norm_forward_registers_kernel<T, P, kExtra, kCenter, kVectors, true>;
+  }
+  launch(kernel, gpu, {dim3(args.rows), dim3(threads)}, brief_of<T, P>(args));
   return true;
 }
 
@@ -272,7 +281,7 @@ bool forward_in_registers(const RowNormForward& args, const Gpu& gpu) {
   const int length = 16 / size_of(args.x.dtype);
   const std::initializer_list<Rows> inputs = {args.x, args.residual, args.weight, args.bias,
                                               args.gate};
-  if (args.width < 96 * length || args.rows > kMaxBlocks) return false;
+  if (args.width < kLeastVectors * length || args.rows > kMaxBlocks) return false;
   if (!are_aligned(args.width, length, inputs) || !have_short_strides(inputs)) return false;
   if (args.writes_fp8 || (args.bias && !args.center)) return false;
   if (args.residual && args.residual.dtype != args.x.dtype) return false;
