@@ -160,7 +160,9 @@ class AgainstFloat64(OperatorTest):
 
     def test_large_mean_loses_nothing(self):
         means = np.array([[10000], [0], [1], [-30]])
-        for place, width in itertools.product(PLACES, (24, 96, 500, 1001, 1024, 6004, 20004, 70000)):
+        for place, width in itertools.product(
+            PLACES, (24, 96, 500, 1001, 1024, 6004, 20004, 70000)
+        ):
             draw = Draw("float32")
             x = draw.given(draw.normal((4, width)).values + means, gradient=True)
             drawn = {"x": x, "weight": draw.normal((width,))}

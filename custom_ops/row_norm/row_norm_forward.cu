@@ -1,6 +1,6 @@
-// Forward. A row waits in shared memory between its reduction and its store, so each byte is read
-// once, and one kernel serves every width. A row too wide for that is measured by a kernel of its
-// own, then written in segments.
+// Forward for any rows. A row waits in shared memory between its reduction and its store, so each
+// byte is read once, and one kernel serves every width. A row too wide for that is measured by a
+// kernel of its own, then written in segments.
 
 #include "common/cuda/fp8.cuh"
 #include "row_norm/row_norm_columns.cuh"
@@ -221,7 +221,7 @@ void launch_forward(RowNormForward args, const Gpu& gpu) {
   const int most_vectors =
       (dynamic_shared_bytes(gpu) - 2 * kSlack) / (kMostThreads * N * (sizeof(T) + kResidualSize));
   // More vectors a thread spread its fixed costs, and leave room for two wide rows on an SM.
-  const int usual_vectors = std::min(args.width > 2048 * N ? 8 : 4, most_vectors);
+  const int usual_vectors = std::min(args.width > 2048 * N && !kResidualSize ? 8 : 4, most_vectors);
   const RowTeam team(args.width, N, usual_vectors, most_vectors, kMostThreads, kAligned);
   if (team.segments > 1) {
     if (!args.statistics) args.statistics = {gpu.scratch<Statistics>(args.rows)};
