@@ -15,13 +15,17 @@ from .support import OperatorTest, needs_gpu, portable_gpu_path
 GPU_DTYPES = ("bfloat16", "float16", "float32")
 
 
-def input_gradient(function, drawn, incoming):
+def gradients(function, drawn, incoming):
     given = materialise(drawn, "gpu")
     results = getattr(F, function)(**given)
     results = list(results) if isinstance(results, tuple) else [results]
     seeds = [to_tensor(incoming.values, incoming.dtype, "gpu") for _ in results]
     leaves = [given[name] for name in TENSORS[function] if drawn[name].gradient]
-    return paddle.grad(results, leaves, seeds)[0]
+    return paddle.grad(results, leaves, seeds)
+
+
+def input_gradient(function, drawn, incoming):
+    return gradients(function, drawn, incoming)[0]
 
 
 def last_tokens(sample, count):
@@ -75,6 +79,23 @@ class AgainstFloat64(OperatorTest):
             ("rms_norm", (36, 32768), "float32"),
         ]:
             self.assert_matches_reference(function, arguments(function, shape, Draw(dtype)), "gpu")
+
+    def test_long_runs(self):
+        # These are paced by how much a block reads in a turn. float64 references of every row
+        # would take long, so rows repeat, with a period that no team's rows share.
+        for function, width, repeats in [("rms_norm", 3072, 64), ("layer_norm", 4096, 64)]:
+            draw = Draw("float32")
+            drawn, incoming = arguments(function, (17, width), draw), draw.normal((17, width))
+            self.assert_matches_reference(function, drawn, "gpu")
+            x, dy = (
+                Sample(np.tile(sample.values, (repeats, 1)), "float32", True)
+                for sample in (drawn["x"], incoming)
+            )
+            dx, *sums = gradients(function, {**drawn, "x": x}, dy)
+            dx_once, *sums_once = gradients(function, drawn, incoming)
+            np.testing.assert_array_equal(dx.numpy(), np.tile(dx_once.numpy(), (repeats, 1)))
+            for total, once in zip(sums, sums_once):
+                self.assert_close(total, repeats * once.numpy())
 
     def test_modulation_for_each_sample(self):
         shapes = [(3, 50, 1152), (2, 2, 520), (140, 3, 264), (600, 2, 264)]

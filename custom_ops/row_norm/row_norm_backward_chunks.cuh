@@ -70,6 +70,8 @@ class ChunkGradient {
   }
 
   // Adds up the slots of the row's warps. `share` is 1 / width.
+  // They are loaded for kBatch warps at a time, which does not change the order.
+  template <int kMostWarps, int kBatch = kMostWarps>
   __device__ __forceinline__ void gather(const float* slots, int warps, float share) {
     constexpr int kLanes = kWarpSize / 2;  // each half of the warp takes one of the sums
     const int first = threadIdx.x % kLanes, chunks = warps * kChunksPerWarp;
@@ -79,9 +81,9 @@ class ChunkGradient {
 #pragma unroll 1
     do {
 #pragma unroll
-      for (int i = 0; i < kWarpSize; i += kLanes, done += kLanes)
+      for (int i = 0; i < kBatch * kChunksPerWarp; i += kLanes, done += kLanes)
         total += first + done < chunks ? own[done * kSums] : 0.f;
-    } while (done < chunks);
+    } while (kMostWarps > kBatch && done < chunks);
     total = __fmul_rn(warp_sum(total, kLanes), -share * statistics_.rstd);
     slope_ = kCenter ? __shfl_sync(kAllLanes, total, 0) : total;
     if (kCenter) intercept_ = __shfl_sync(kAllLanes, total, kLanes);

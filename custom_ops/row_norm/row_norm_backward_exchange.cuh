@@ -45,7 +45,9 @@ class TeamExchange {
         own_(Gradient::slot(warp)) {
 #if PADDLE_OPS_HOPPER_CODE
     if (blocks == 1) return;
-    if (threadIdx.x < 2) arrived(threadIdx.x).init(1);
+    if (threadIdx.x == 0) {
+      for (Barrier& barrier : shared.arrived) barrier.init(1);
+    }
     publish_barriers();
     synchronise_cluster();
 #endif
@@ -85,7 +87,8 @@ class TeamExchange {
       asm volatile("bar.sync %0, %1;" ::"r"(1 + team_), "r"(blockDim.x) : "memory");
     }
     __syncwarp();
-    gradient.gather(slots(turn), warps_, share);
+    gradient.template gather<kMostTeamBlocks * kTeamBlockWarps, kTeamBlockWarps>(slots(turn),
+                                                                                 warps_, share);
   }
 
   // No block may leave while its stores to the others are under way.

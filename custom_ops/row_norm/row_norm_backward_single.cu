@@ -76,7 +76,7 @@ __global__ void __launch_bounds__(most_warps(kGated) * kWarpSize)
   const float total = gradient.warp_total();
   if (threadIdx.x % Gradient::kLanesPerSum == 0) slots[Gradient::slot(warp)] = total;
   __syncthreads();
-  gradient.gather(slots, blockDim.x / kWarpSize, args.share);
+  gradient.template gather<most_warps(kGated)>(slots, blockDim.x / kWarpSize, args.share);
 #pragma unroll
   for (int c = 0; c < kChunksPerWarp; ++c) write(args.dx, c, gradient.dx(c));
 }

@@ -115,7 +115,7 @@ class Stretch {
   int bytes_;  // that lie inside the row
 };
 
-// Two rows of an input are in flight. With three or four, blocks drift apart and lose up to 5%.
+// A ring holds two rows. With three or four, blocks drift apart and lose up to 5%.
 constexpr int kRingStages = 2;
 
 // The rows of an input that one team takes are `step` elements apart.

@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "row_norm/row_norm_backward_exchange.cuh"
+#include "row_norm/row_norm_backward_pace.cuh"
 #include "row_norm/row_norm_backward_stretch.cuh"
 #include "row_norm/row_norm_columns.cuh"
 
@@ -28,6 +29,7 @@ struct Brief {
   RingSource<S> dsum;
   Rows weight, gate;
   float share, weight_offset;
+  Refill refill;
   T* dx;
   S* dresidual;
   // A row for each part of each sample: float32, or with one part the gradients themselves.
@@ -151,7 +153,8 @@ __global__ void __launch_bounds__(kTeamBlockWarps* kWarpSize)
 #pragma unroll
     for (int c = 0; c < kChunksPerWarp && adds; ++c) gradient.add(c, dsum.read(stage, c));
     __syncwarp();
-    fetch(row + kRingStages * step, stage);
+    if (args.refill == Refill::kOnArrival) wait_for_copies<0>();
+    if (args.refill != Refill::kAfterWriting) fetch(row + kRingStages * step, stage);
 
     exchange.collect(turn, gradient, args.share);
     Floats<N> dx[kChunksPerWarp];
@@ -163,6 +166,7 @@ __global__ void __launch_bounds__(kTeamBlockWarps* kWarpSize)
     };
     write(args.dx);
     write(args.dresidual);
+    if (args.refill == Refill::kAfterWriting) fetch(row + kRingStages * step, stage);
   }
 
   __syncwarp();
@@ -211,6 +215,7 @@ struct Variant {
   const int blocks = ceil_div(warps_in_row(args), kTeamBlockWarps);  // of a team
   const int warps = ceil_div(warps_in_row(args), blocks);            // of a team, in each block
 
+  const int64_t row_bytes = args.width * (sizeof(T) + sizeof(S) * (args.dsum ? 2 : 1));  // read
   const int warp_bytes = WarpMemory<T, S, kAligned>::bytes(bool(args.dsum));
   const int warps_that_fit = (gpu.shared_bytes_per_block - kStaticSharedBytes) / warp_bytes;
   const int most_teams = std::min(warps_that_fit, kTeamBlockWarps) / warps;
@@ -228,8 +233,9 @@ struct Variant {
     // Short-lived blocks hide each other's start and end, if an SM holds several.
     const int sharing = std::min(ceil_div(samples, gpu.sm_count), 4);
     int most = std::max(most_teams / sharing, 1);
-    // On long runs, the fused add's three inputs are 1.5% faster with half as many in flight.
-    if (args.dsum && rows > 48 * gpu.sm_count) most = ceil_div(most, 2);
+    // On long runs, it is 1% faster to leave out half of the teams if the rest keep memory busy.
+    const int turns = args.rows / (most * gpu.sm_count);
+    if (turns >= 24 && refill_for(most / 2 * row_bytes, turns, gpu) != Refill::kAtOnce) most /= 2;
     // If a block has a team for each row, no second kernel is needed.
     return rows <= most ? rows : std::clamp<int>(args.rows / gpu.sm_count, 1, most);
   }
@@ -260,6 +266,7 @@ struct Variant {
                             args.gate,
                             1.f / args.width,
                             float(args.weight_offset),
+                            refill_for(teams * row_bytes / blocks, turns, gpu),
                             args.dx.as<T>(),
                             args.dresidual.as<S>(),
                             parts_of(args.dweight),
