@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 
 import numpy as np
 import paddle
@@ -14,12 +15,77 @@ from paddle_ops._check.tensors import default_place, to_numpy, to_tensor
 from .support import OperatorTest, captured_graph, needs_gpu, portable_gpu_path
 
 FORMATS = (False, True)
+PATHS = (contextlib.nullcontext, portable_gpu_path)
 
 
 def run(function, given, dy):
     """Return y and the gradients of x, weight and bias."""
     y = getattr(F, function)(**given)
     return [y, *paddle.grad(y, [given[name] for name in ("x", "weight", "bias")], dy)]
+
+
+@needs_gpu
+class Kernels(OperatorTest):
+    """Shapes on both sides of the choices between kernels."""
+
+    def check(self, function, shape, dtype="float32", **options):
+        drawn = arguments(function, shape, Draw(dtype), **options)
+        tolerance = Tolerance(least_size=math.sqrt(math.prod(shape) // shape[1]))
+        self.assert_matches_reference(function, drawn, "gpu", tolerance if shape[1] < 8 else None)
+
+    def test_small_calls_sum_their_samples_in_a_block_a_cluster_or_a_second_kernel(self):
+        sizes = zip([2, 7, 8, 11, 24, 64], itertools.cycle([(264,), (30, 30), (7, 7)]))
+        for path, (samples, plane) in itertools.product(PATHS, sizes):
+            with path():
+                shape = (samples, 12, *plane)
+                self.check("group_norm", shape, "bfloat16", num_groups=3, activation="silu")
+                self.check("instance_norm", shape)
+
+    def test_small_batches_with_few_channels_and_many(self):
+        for shape, dtype in itertools.product(
+            [(8, 64, 1024), (3, 9, 1000), (5, 200, 64), (1, 8, 8), (13, 8, 1024)],
+            ["float32", "float16"],
+        ):
+            self.check("batch_norm", shape, dtype, parameter_dtype="float32", mean=100)
+        self.check("batch_norm", (8, 64, 1024), "bfloat16")
+
+    def test_odd_planes_in_several_waves_of_blocks(self):
+        self.check("batch_norm", (24, 600, 7, 7), "bfloat16", activation="silu")
+
+    def test_large_batches_of_small_planes_as_rows(self):
+        self.check("batch_norm", (200, 116, 14, 14), "bfloat16", parameter_dtype="float32")
+
+    def test_group_norm_with_no_spatial_axis(self):
+        calls = [((700, 1024), 16), ((1, 48), 2), ((301, 2640), 5), ((9, 4096), 1), ((5, 8208), 2)]
+        for (shape, groups), dtype in itertools.product(calls, ["float32", "bfloat16"]):
+            self.check("group_norm", shape, dtype, num_groups=groups, activation="silu")
+        self.check("group_norm", (700, 1024), num_groups=16, mean=10_000)
+
+    def test_more_short_groups_than_the_card_has_warps(self):
+        for spatial, mean in itertools.product([16, 21], [0.25, 10_000]):
+            self.check("instance_norm", (40, 128, spatial), mean=mean, activation="silu")
+            self.check("group_norm", (40, 128, spatial), mean=mean, num_groups=16)
+
+    def test_ragged_planes_about_ten_thousand(self):
+        """A thread's first piece may lie wholly past the end of its plane."""
+        for path, shape in itertools.product(PATHS, [(64, 8, 515), (130, 16, 129), (3, 8, 30_001)]):
+            with path():
+                self.check("batch_norm", shape, mean=10_000)
+
+    def test_channel_last_strips_of_every_kind(self):
+        calls = [
+            ("batch_norm", (4, 3, 5000), 1),  # rows are folded
+            ("batch_norm", (8, 255, 64), 1),  # into more elements than a block has threads
+            ("batch_norm", (3, 515, 99), 1),  # ragged
+            ("group_norm", (5, 1000, 70), 2),  # more channels in a strip than rows in a block
+            ("group_norm", (2, 2400, 33), 2),  # several strips in a group
+            ("instance_norm", (3, 8, 2), 1),  # too few rows for a median
+        ]
+        for path, (function, shape, groups) in itertools.product(PATHS, calls):
+            with path():
+                options = {"channel_last": True, "num_groups": groups, "activation": "silu"}
+                self.check(function, shape, "bfloat16", **options)
+                self.check(function, shape, mean=10_000, **options)
 
 
 @needs_gpu
@@ -59,7 +125,7 @@ class Sizes(OperatorTest):
         self.assert_close(dbias, repeats * expected[3])
 
     def test_groups_that_teams_of_blocks_share(self):
-        for path, last in itertools.product((contextlib.nullcontext, portable_gpu_path), FORMATS):
+        for path, last in itertools.product(PATHS, FORMATS):
             with path():
                 options = {"dtype": "bfloat16", "channel_last": last}
                 self.check_repeated("group_norm", (6, 320, 64), 128, num_groups=32, **options)
@@ -70,6 +136,15 @@ class Sizes(OperatorTest):
         for last in FORMATS:
             self.check_repeated("group_norm", (1, 8, 1024), 8192, "float16", channel_last=last)
             self.check_repeated("batch_norm", (2, 3, 999), 5001, "float32", channel_last=last)
+
+    def test_teams_that_stream_one_after_another(self):
+        for path in PATHS:
+            with path():
+                self.check_repeated("batch_norm", (4, 192, 50), 1700, "bfloat16", channel_last=True)
+
+    def test_lone_tiles_and_pairs_of_teams_that_outgrow_l2(self):
+        self.check_repeated("group_norm", (12, 320, 64), 64, "bfloat16", num_groups=32)
+        self.check_repeated("batch_norm", (4, 4, 1024), 1024, "bfloat16")
 
     def test_a_group_of_more_channels_than_the_card_has_threads(self):
         for last, channels in ((False, 300_000), (True, 2_400_000)):

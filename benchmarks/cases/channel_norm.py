@@ -152,6 +152,10 @@ def gpu_cases() -> Iterator[Case]:
         yield _case("batch_norm", stage, "sweep")
         yield _case("batch_norm", stage, "sweep", channel_last=True)
     yield _case("batch_norm", (512, 70000), "sweep")
+    yield _case("batch_norm", (32, 512, 7, 7), "sweep")
+    yield _case("batch_norm", (64, 256, 28, 28), "sweep", channel_last=True)
+    yield _case("instance_norm", resnet, "sweep", channel_last=True)
+    yield _case("group_norm", (4096, 1024), "sweep")
     yield _case("group_norm", (1, 4, 4096, 4096), "sweep", groups=1)
 
 

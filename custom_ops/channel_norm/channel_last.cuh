@@ -1,152 +1,20 @@
-// [samples, spatial, channels], seen as rows of channels. A tile is a strip of channels in some of
-// a set's rows. A thread stays in one 16-byte column of the strip, and takes every n-th row.
+// [samples, spatial, channels]. A thread stays in one 16-byte column of a strip of channels, and
+// takes every n-th row.
 #pragma once
 
-#include <numeric>
-#include <utility>
-
-#include "channel_norm/schedule.cuh"
+#include "channel_norm/channel_last_plan.cuh"
+#include "channel_norm/slots.cuh"
 
 namespace paddle_ops {
 
-// Spreads what neighbouring threads keep for their 4 or 8 channels over the banks.
-__host__ __device__ constexpr int padded(int index) { return index + index / 8; }
-
-struct ChannelLastPlan : Schedule {
-  static constexpr int kThreads = 256;
-  static constexpr int kWidestStrip = 512;
-
-  bool ragged;         // pieces are not aligned, so they move element by element
-  bool lone_channels;  // each group is one channel of x
-  uint32_t channels, groups;
-  Divisor group_channels;
-  // A team has a span of whole groups. That is one strip, unless a group is wider than any.
-  uint32_t span;
-  Divisor spans, strips, width;
-  // So many rows are taken as one, if that makes an odd number of channels fill whole pieces.
-  int fold = 1;
-  Divisor columns;
-  uint32_t block_rows;
-  int64_t set_stride, row_stride, step;
-  uint32_t rounds, extra;  // each thread has `rounds` rows, and the first `extra` one more
-  int staged_at, channel_totals_at, group_totals_at;  // places in shared memory
-
-  static bool suits(const Job& job) {
-    const ChannelShape& shape = job.shape;
-    if (!shape.across_samples) return shape.channel_last;
-    // A small [N, C] is over sooner in the register kernel, though each element is a piece there.
-    const bool few = job.elements() <= 1 << 15 && shape.samples <= 1024;
-    if (shape.spatial == 1 && few && job.sums) return false;
-    // Tiny planes are mostly ragged ends. As columns of rows [C · spatial], each channel a group of
-    // them, they fill whole pieces: 7×7 runs 1.4 to 1.8 times as fast.
-    const bool tiny = shape.spatial < kWidestStrip / 8 && shape.spatial % (2 * job.vector) != 0;
-    const int64_t row = shape.channels * shape.spatial;
-    return shape.channel_last || (tiny && row % job.vector == 0 && row < INT32_MAX / 2);
-  }
-
-  explicit ChannelLastPlan(const Job& job) {
-    const ChannelShape& shape = job.shape;
-    const int64_t plane = shape.channel_last ? 1 : shape.spatial;
-    lone_channels = shape.group_channels == 1;
-    channels = shape.channels * plane;
-    groups = shape.groups();
-    group_channels = shape.group_channels * plane;
-    const int64_t rows = shape.samples_per_set() * shape.spatial / plane;
-    set_stride = rows * channels;
-
-    // Strips of 128 bytes still read at full speed, and make the smallest teams. If even so the
-    // card holds only a few, their merging leaves memory idle, and it is faster for all to stream
-    // at once.
-    int64_t row_parts = cut(job, rows, job.sums ? 8 * job.vector : 32 * job.vector);
-    if (job.sums) {
-      const auto blocks = [&] {
-        return std::max<int64_t>(job.resident_blocks() / strips.value, 1);
-      };
-      int64_t at_once = std::min(blocks() / row_parts, teams);
-      if (at_once < std::min<int64_t>(teams, kLeastTeamsAtOnce)) {
-        cut(job, rows, 32 * job.vector);
-        at_once = ceil_div(teams, ceil_div(teams, blocks()));
-      }
-      if (row_parts > 1 || at_once == teams) {
-        row_parts = std::min(blocks() / at_once,
-                             ceil_div(rows / fold, block_rows * std::min(most_depth, 4)));
-      }
-    }
-    members = row_parts * strips.value;
-    const int64_t team_rows = row_parts * block_rows;
-    step = team_rows * row_stride;
-    rounds = rows / fold / team_rows;
-    extra = rows / fold % team_rows;
-    set_pieces(rounds + (extra > 0), most_depth);
-    parts = lone_channels ? 1 : row_parts;
-  }
-
- private:
-  static constexpr int kLeastTeamsAtOnce = 12;
-
-  int most_depth;
-
-  // Shapes a block for strips of about this width. Returns how many it takes to hold the rows.
-  int64_t cut(const Job& job, int64_t rows, int wanted_width) {
-    choose_strips(job, rows, wanted_width);
-    row_stride = int64_t{channels} * fold;
-    columns = ceil_div(width.value * fold, job.vector);
-    teams = job.shape.sets() * spans.value;
-    meeting.groups = span / group_channels.value;
-    block_rows = std::min<int64_t>(kThreads / columns.value, rows / fold);
-    threads = round_up(block_rows * columns.value, kWarpSize);
-    place_tables(job);
-    most_depth = (job.shared_bytes_per_block() - table_bytes) / (threads * job.slot_bytes());
-    if (!job.sums) most_depth = 8 / job.inputs;
-    return ceil_div(rows / fold, block_rows * most_depth);
-  }
-
-  void choose_strips(const Job& job, int64_t rows, int wanted) {
-    const int64_t group = group_channels.value, aligned = std::lcm(group, job.vector);
-    const int needed_fold = job.vector / std::gcd(channels, job.vector);
-
-    if (needed_fold > 1 && rows % needed_fold == 0 && channels <= kWidestStrip &&
-        channels * needed_fold <= kThreads * job.vector) {
-      fold = needed_fold;
-      span = channels;
-    } else {
-      const int64_t unit = needed_fold == 1 && aligned <= kWidestStrip ? aligned : group;
-      const int64_t units = ceil_div(channels, unit);
-      span = unit *
-             ceil_div(units, ceil_div(units, std::min(ceil_div(wanted, unit),
-                                                      std::max<int64_t>(kWidestStrip / unit, 1))));
-    }
-    ragged = fold == 1 && (needed_fold > 1 || span % job.vector != 0);
-    spans = ceil_div(channels, span);
-    strips = ceil_div(span, kWidestStrip);
-    width = strips.value > 1 ? round_up(ceil_div(span, strips.value), job.vector) : span;
-  }
-
-  void place_tables(const Job& job) {
-    const auto place = [&](int bytes) {
-      return std::exchange(table_bytes, table_bytes + round_up(bytes, kPieceBytes));
-    };
-    table_bytes = 0;
-    place(padded(width.value) * job.state_bytes);
-    if (!job.sums) return;
-    // The threads' totals, and later the team's.
-    staged_at = place(std::max<int>(padded(threads * job.vector) * job.brief_bytes,
-                                    meeting.groups * sizeof(Moments)));
-    channel_totals_at = place(width.value * sizeof(Moments));
-    group_totals_at =
-        group_channels.value > 1 ? place(meeting.groups * sizeof(Moments)) : channel_totals_at;
-  }
-};
-
 // One thread's part of one tile. What belongs to a channel is worked out by one thread, and
 // handed to the others through a table in shared memory.
-template <int kVector, bool kRagged>
+template <typename T, bool kRagged>
 class ChannelLast {
  public:
   using Plan = ChannelLastPlan;
-  static constexpr int kChannels = kVector;
-  static constexpr int kMostThreads = 2 * Plan::kThreads;  // leaves registers for two blocks
-  static constexpr bool kMasked = false;  // columns past the last are summed, but never read
+  static constexpr int kVector = kVectorLength<T>, kChannels = kVector;
+  static constexpr int kMostThreads = Plan::kLargeBlock;
   static constexpr bool kAligned = !kRagged;
 
   int pieces;
@@ -166,70 +34,118 @@ class ChannelLast {
     pieces = row < plan.block_rows && column_ < width_ * plan.fold ? rows_of(row) : 0;
   }
 
-  __device__ __forceinline__ Piece piece(int k) const {
-    return {start_ + k * plan_->step, 0, kRagged ? min(width_ - column_, kVector) : kVector};
+  // A cursor is a piece's offset.
+  __device__ __forceinline__ int64_t cursor(int k) const { return start_ + k * plan_->step; }
+  __device__ __forceinline__ void advance(int64_t& at) const { at += plan_->step; }
+  __device__ __forceinline__ int64_t offset(int64_t at) const { return at; }
+  __device__ __forceinline__ bool is_inner(int64_t) const { return !kRagged; }
+  __device__ __forceinline__ bool is_readable(int64_t) const { return !kRagged; }
+  __device__ __forceinline__ Piece piece(int64_t at) const {
+    return {at, 0, min(width_ - column_, kVector)};
   }
 
+  // Of the channel that this thread looks after.
   template <typename Pass>
-  __device__ __forceinline__ void prepare(const Pass& pass, char* tables,
-                                          typename Pass::State (&own)[kVector]) const {
+  __device__ __forceinline__ typename Pass::State prepare(const Pass& pass) const {
+    if (threadIdx.x >= width_) return {};
+    if (!Pass::kFindsMean || pass.frozen) return pass.prepare(site());
+    // The sums are taken about a median. Each block takes other rows, so that an unlucky choice
+    // spoils little.
+    const uint32_t third = plan_->third_of_rows, row = part_ < third ? part_ : 0;
+    const T* x = pass.inputs[0].template as<T>() + set_ * plan_->set_stride + first_channel_;
+    const auto sample = [&](int i) {
+      return load<1>(x + int64_t{row + i * third} * plan_->channels + threadIdx.x);
+    };
+    const Packed<T, 1> a = sample(0), b = sample(1), c = sample(2);
+    typename Pass::State channel = pass.prepare(site());
+    channel.mean = median(widen(a)[0], widen(b)[0], widen(c)[0]);
+    return channel;
+  }
+
+  // Hands every thread the channels of its column, with the weight folded into rstd.
+  template <typename Pass>
+  __device__ __forceinline__ void share(char* tables, const Channel<float>& channel,
+                                        Channel<float> (&own)[kVector]) const {
+    constexpr int kFields = Plan::shared_fields(Pass::kInputs);
+    const float fields[] = {channel.mean, channel.scale(),
+                            channel.bias - channel.mean_rest * channel.scale(), channel.slope,
+                            channel.offset};
+    float* table = reinterpret_cast<float*>(tables);
+    const int pitch = plan_->pitch.value;
     __syncthreads();
-    share(tables, own, [&](int c, auto& channel) { channel = pass.prepare(site(c)); });
+#pragma unroll 1
+    for (int c = threadIdx.x; threadIdx.x < width_ && c < width_ * plan_->fold; c += width_) {
+#pragma unroll
+      for (int field = 0; field < kFields; ++field) table[field * pitch + c] = fields[field];
+    }
+    __syncthreads();
+    const auto field = [&](int at) {
+      return at < kFields ? widen(load<kVector>(table + at * pitch + column_)) : Floats<kVector>{};
+    };
+    const Floats<kVector> mean = field(0), scale = field(1), bias = field(2), slope = field(3),
+                          offset = field(4);
+#pragma unroll
+    for (int i = 0; i < kVector; ++i)
+      own[i] = {mean[i], scale[i], 0, 1, bias[i], slope[i], offset[i]};
   }
 
   // Leaves the totals of this block's threads in the group table, and sends them to the team.
-  template <typename Pass, typename Total>
-  __device__ __forceinline__ void gather(const Pass& pass, char* tables,
-                                         const typename Pass::State (&)[kVector],
-                                         Total (&totals)[kVector]) const {
-    auto* staged = reinterpret_cast<typename Total::Brief*>(tables + plan_->staged_at);
+  template <typename Pass, typename Total = typename Pass::Total>
+  __device__ __forceinline__ Total sum(const Pass& pass, const Slots<T, Pass::kInputs>& slots,
+                                       char* tables, const typename Pass::State& channel) const {
+    Channel<float> own[kVector];
+    share<Pass>(tables, channel, own);
+    Floats<2> sums[kVector] = {};
+    for (int batch = plan_->batches - 1; batch >= 0; --batch) {
+      Floats<2> of_batch[kVector] = {};
+      const Refill<ChannelLast> next{*this, batch - 1, CachePolicy(plan_->hints && batch == 1)};
+      slots.turn(*this, batch, next, pass.activation_in_sums(),
+                 [&](auto activation, int64_t, auto x, auto dy) {
+#pragma unroll
+                   for (int i = 0; i < kVector; ++i)
+                     of_batch[i] += pass.terms(activation, own[i], x[i], dy[i]);
+                 });
+#pragma unroll
+      for (int i = 0; i < kVector; ++i) sums[i] += of_batch[i];
+    }
+    const Floats<2> of_block = add_rows(sums, slots.memory(), tables);
+
     auto* of_channel = reinterpret_cast<Total*>(tables + plan_->channel_totals_at);
     auto* of_group = reinterpret_cast<Total*>(tables + plan_->group_totals_at);
-#pragma unroll
-    for (int i = 0; i < kVector; ++i) staged[padded(threadIdx.x * kVector + i)] = totals[i].brief();
-    __syncthreads();
-
+    if (threadIdx.x < width_) {
+      const int rows = plan_->block_rows, extra = plan_->extra - part_ * rows;
+      const float count = (float(plan_->rounds) * rows + max(min(extra, rows), 0)) * plan_->fold;
+      const Total total = pass.total(channel, of_block, count);
+      const bool weighs = Pass::kWeighsChannels && !plan_->lone_channels;
+      of_channel[threadIdx.x] = weighs ? pass.weigh(site(), part_, channel, total) : total;
+    }
     const int group_channels = plan_->group_channels.value;
-    const int pitch = plan_->fold > 1 ? width_ : plan_->columns.value * kVector;
-    const int fold_shift = __ffs(plan_->fold) - 1;
-    merge_lists<Total>(
-        width_, plan_->block_rows * plan_->fold,
-        [&](int c, int row) {
-          return Total::from(staged[padded(row * pitch + c)], rows_of(row >> fold_shift));
-        },
-        [&](int c, const Total& total) {
-          const bool weighs = Pass::kWeighsChannels && !plan_->lone_channels;
-          of_channel[c] =
-              weighs ? pass.weigh(site(c), part_, table<typename Pass::State>(tables, c), total)
-                     : total;
-        });
     const int groups = max(width_ / plan_->group_channels, 1);
     if (group_channels > 1) {
+      __syncthreads();
       merge_lists<Total>(
           groups, min(group_channels, width_),
           [&](int group, int c) { return of_channel[group * group_channels + c]; },
           [&](int group, const Total& total) { of_group[group] = total; });
     }
-    if (plan_->members.value == 1) return;
-    for (int group = threadIdx.x; group < plan_->meeting.groups; group += blockDim.x) {
-      if (group >= groups) of_group[group] = {};
-    }
+    if (plan_->members.value == 1) return {};
+    if (threadIdx.x >= groups && threadIdx.x < plan_->meeting.groups) of_group[threadIdx.x] = {};
     plan_->meeting.send(team_, member_, of_group);
+    return {};
   }
 
   template <typename Pass, typename Total>
   __device__ __forceinline__ void finish(const Pass& pass, char* tables,
-                                         typename Pass::State (&own)[kVector],
-                                         Total (&)[kVector]) const {
+                                         typename Pass::State& channel, Total) const {
     auto* of_group = reinterpret_cast<Total*>(tables + plan_->group_totals_at);
     if (plan_->members.value > 1) {
-      auto* of_team = reinterpret_cast<Total*>(tables + plan_->staged_at);
+      auto* of_team = reinterpret_cast<Total*>(tables + plan_->parts_at);
+      __syncthreads();
       plan_->meeting.collect(team_, member_, of_group, of_team);
       of_group = of_team;
     }
-    share(tables, own, [&](int c, auto& channel) {
-      pass.finish(site(c), channel, of_group[c / plan_->group_channels]);
-    });
+    if (threadIdx.x < width_)
+      pass.finish(site(), channel, of_group[threadIdx.x / plan_->group_channels]);
   }
 
  private:
@@ -237,25 +153,51 @@ class ChannelLast {
     return plan_->rounds + (part_ * plan_->block_rows + block_row < plan_->extra);
   }
 
-  __device__ __forceinline__ Site site(int c) const {
-    const uint32_t channel = first_channel_ + c;
+  __device__ __forceinline__ Site site() const {
+    const uint32_t channel = first_channel_ + threadIdx.x;
     const uint32_t group = channel / plan_->group_channels;
     return {set_, plan_->lone_channels ? group : channel, set_ * plan_->groups + group,
             part_ == 0 && channel % plan_->group_channels == 0};
   }
 
-  template <typename State>
-  __device__ __forceinline__ static State& table(char* tables, int c) {
-    return reinterpret_cast<State*>(tables)[padded(c)];
-  }
+  // Adds up the sums of the block's rows, and returns those of the channel that this thread looks
+  // after. They pass through its first slots, whose pieces wait in registers meanwhile.
+  __device__ __forceinline__ Floats<2> add_rows(const Floats<2> (&sums)[kVector], float4* slots,
+                                                char* tables) const {
+    constexpr int kPairs = kVector / 2;
+    float4 pieces[kPairs];
+#pragma unroll
+    for (int pair = 0; pair < kPairs; ++pair) {
+      float4& slot = slots[pair * blockDim.x + threadIdx.x];
+      pieces[pair] = slot;
+      slot = {sums[2 * pair][0], sums[2 * pair][1], sums[2 * pair + 1][0], sums[2 * pair + 1][1]};
+    }
+    __syncthreads();
 
-  // Updates each channel of the table, then gives every thread its own.
-  template <typename State, typename Update>
-  __device__ __forceinline__ void share(char* tables, State (&own)[kVector], Update update) const {
-    for (int c = threadIdx.x; c < width_; c += blockDim.x) update(c, table<State>(tables, c));
+    const auto add_every = [](const float2* from, int count, int step) {
+      Floats<2> total = {};
+#pragma unroll 4
+      for (int i = 0; i < count; ++i) total += Floats<2>{from[i * step].x, from[i * step].y};
+      return total;
+    };
+    float2* parts = reinterpret_cast<float2*>(tables + plan_->parts_at);
+    const int columns = plan_->columns.value, pitch = plan_->pitch.value;
+    const int rows = plan_->block_rows, count = plan_->sum_parts.value;
+#pragma unroll 1
+    for (uint32_t i = threadIdx.x; i < count * pitch; i += blockDim.x) {
+      const uint32_t column = i / 2 % plan_->columns, pair = i / 2 / plan_->columns % kPairs;
+      const int part = i / plan_->pitch;
+      const float4* first = slots + pair * blockDim.x + part * columns + column;
+      const Floats<2> total =
+          add_every(reinterpret_cast<const float2*>(first) + i % 2,
+                    (rows - part + count - 1) / plan_->sum_parts, 2 * count * columns);
+      parts[part * pitch + column * kVector + 2 * pair + i % 2] = {total[0], total[1]};
+    }
     __syncthreads();
 #pragma unroll
-    for (int i = 0; i < kVector; ++i) own[i] = table<State>(tables, (column_ + i) % plan_->width);
+    for (int pair = 0; pair < kPairs; ++pair) slots[pair * blockDim.x + threadIdx.x] = pieces[pair];
+    if (threadIdx.x >= width_) return {};
+    return add_every(parts + threadIdx.x, count * plan_->fold, plan_->fold > 1 ? width_ : pitch);
   }
 
   const Plan* plan_;

@@ -1,6 +1,6 @@
 // The backward pass: sums give the parameters' gradients and the terms of dx that come through
 // the statistics, and the result is dx.
-#include "channel_norm/kernel.cuh"
+#include "channel_norm/run_pass.cuh"
 
 namespace paddle_ops {
 namespace {
@@ -10,13 +10,14 @@ struct Backward {
   using Total = GradientSums;
   static constexpr int kInputs = 2;
   static constexpr bool kWeighsChannels = true;
+  static constexpr bool kFindsMean = false;
 
   Buffer inputs[kInputs], output;
   Buffer weight, bias;
   const float *mean, *rstd, *mean_rest;
   Buffer dweight, dbias;  // [sets, parts, channels]
   int64_t channels;
-  int parts = 1;
+  int parts = 1;  // rows for each set, in the kernels that call weigh
   float inverse_size;
   Activation activation;
   bool frozen, lone_channels;
@@ -48,26 +49,25 @@ struct Backward {
     return channel;
   }
 
-  __device__ void start(GradientSums&, float) const {}
-
-  __device__ Floats<2> terms(Activation applied, const Channel<float>& channel, const GradientSums&,
-                             float x, float dy) const {
+  __device__ Floats<2> terms(Activation applied, const Channel<float>& channel, float x,
+                             float dy) const {
     const float dz = channel.dz(applied, x, dy);
     return {dz, dz * (x - channel.mean)};
   }
 
-  __device__ void add(GradientSums& total, const Channel<float>& channel, Floats<2> sums,
-                      float) const {
-    total.add({sums[0], channel.normalised(sums[0], sums[1])});
+  __device__ GradientSums total(const Channel<float>& channel, Floats<2> sums, float) const {
+    return {sums[0], channel.normalised(sums[0], sums[1])};
+  }
+
+  __device__ void record(int64_t row, uint32_t channel, GradientSums total) const {
+    if (dweight) store_element(dweight, row * channels + channel, total.dz_normalised);
+    if (dbias) store_element(dbias, row * channels + channel, total.dz);
   }
 
   // Records part of one channel's sums, and returns what they add to its group's.
   __device__ GradientSums weigh(Site site, int part, const Channel<float>& channel,
                                 GradientSums total) const {
-    const int64_t at = (int64_t{site.set} * parts + part) * channels + site.channel;
-    const bool writes = site.leads || !lone_channels;
-    if (dweight && writes) store_element(dweight, at, total.dz_normalised);
-    if (dbias && writes) store_element(dbias, at, total.dz);
+    if (site.leads || !lone_channels) record(int64_t{site.set} * parts + part, site.channel, total);
     return {channel.weight * total.dz, channel.weight * total.dz_normalised};
   }
 
@@ -98,15 +98,16 @@ void differentiate(const ChannelNormBackward& args, const Gpu& gpu) {
   const ChannelShape& shape = args.shape;
   Backward pass(args);
   const bool sums = !args.frozen || args.dweight || args.dbias;
-  const auto rows = [&] { return shape.sets() * pass.parts; };
-  run_pass<Backward>(shape, args.x.dtype, sums, gpu, [&](const Schedule& schedule) {
-    pass.parts = schedule.parts;
-    if (rows() == 1) return pass;
-    pass.dweight = rows_for(args.dweight, rows(), shape, gpu);
-    pass.dbias = rows_for(args.dbias, rows(), shape, gpu);
+  int64_t rows = 0;
+  run_pass<Backward>(shape, args.x.dtype, sums, gpu, [&](int64_t planned_rows) {
+    rows = planned_rows;
+    pass.parts = rows / shape.sets();
+    if (rows == 1) return pass;
+    pass.dweight = rows_for(args.dweight, rows, shape, gpu);
+    pass.dbias = rows_for(args.dbias, rows, shape, gpu);
     return pass;
   });
-  if (rows() > 1) sum_rows(gpu, pass.dweight, pass.dbias, rows(), args);
+  if (rows > 1) sum_rows(gpu, pass.dweight, pass.dbias, rows, args);
 }
 
 // The same card, but it hands out again the scratch memory that it gave for an earlier slab.
@@ -135,7 +136,9 @@ void channel_norm_gpu(const ChannelNormBackward& args, const Gpu& gpu) {
   constexpr int kKeepsAlignment = 8;
   const int64_t slab =
       round_up(ceil_div(allowed_bytes, shape.channels * sizeof(GradientSums)), kKeepsAlignment);
-  if (shape.sets() <= slab || !(args.dweight || args.dbias)) return differentiate(args, gpu);
+  const bool few_rows =
+      shape.sets() <= slab || FlatPlan::suits(shape, kPieceBytes / size_of(args.x.dtype));
+  if (few_rows || !(args.dweight || args.dbias)) return differentiate(args, gpu);
 
   const int64_t slabs = ceil_div(shape.samples, slab);
   const Buffer dweight_rows = rows_for(args.dweight, slabs, shape, gpu);

@@ -1,5 +1,5 @@
 // The forward pass: sums give a group's mean and variance, and the result is y.
-#include "channel_norm/kernel.cuh"
+#include "channel_norm/run_pass.cuh"
 
 namespace paddle_ops {
 namespace {
@@ -12,6 +12,7 @@ struct Forward {
   using Total = Moments;
   static constexpr int kInputs = 1;
   static constexpr bool kWeighsChannels = false;
+  static constexpr bool kFindsMean = true;  // until then, any point near it stands in
 
   Buffer inputs[kInputs], output;
   Buffer weight, bias;
@@ -50,16 +51,13 @@ struct Forward {
     return channel;
   }
 
-  __device__ void start(Moments& total, float x) const { total.origin = x; }
-
-  __device__ Floats<2> terms(Activation, const Channel<float>&, const Moments& total, float x,
-                             float) const {
-    const float deviation = x - total.origin;
+  __device__ Floats<2> terms(Activation, const Channel<float>& channel, float x, float) const {
+    const float deviation = x - channel.mean;
     return {deviation, deviation * deviation};
   }
 
-  __device__ void add(Moments& total, const Channel<float>&, Floats<2> sums, float count) const {
-    total = Moments{count, total.origin, total.sum + sums[0], total.squares + sums[1]}.centred();
+  __device__ Moments total(const Channel<float>& channel, Floats<2> sums, float count) const {
+    return Moments{count, channel.mean, sums[0], sums[1]}.centred();
   }
 
   __device__ Moments weigh(Site, int, const Channel<float>&, Moments total) const { return total; }
@@ -91,7 +89,7 @@ struct Forward {
 
 void channel_norm_gpu(const ChannelNormForward& args, const Gpu& gpu) {
   run_pass<Forward>(args.shape, args.x.dtype, !args.frozen, gpu,
-                    [&](const Schedule&) { return Forward(args); });
+                    [&](int64_t) { return Forward(args); });
 }
 
 }  // namespace paddle_ops

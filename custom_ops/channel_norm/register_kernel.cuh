@@ -1,5 +1,5 @@
 // The kernel for channel-first groups that fit in one block's registers. With no loops and no trip
-// through shared memory, it ends a small call 0.5 to 1 µs sooner, and a large one up to 6% sooner.
+// through shared memory, it ends up to 6% sooner than the general one.
 #pragma once
 
 #include "channel_norm/channel_first.cuh"
@@ -22,13 +22,13 @@ __global__ void __launch_bounds__(kMostRegisterThreads)
     channel_norm_in_registers(const __grid_constant__ Pass pass,
                               const __grid_constant__ ChannelFirstPlan plan) {
   constexpr int kVector = kVectorLength<T>, kDepth = ChannelFirstPlan::kRegisterDepth;
-  using Tile = ChannelFirst<kVector, kRagged, false>;
+  using Tile = ChannelFirst<T, kRagged, false>;
   const Tile tile(plan, blockIdx.x);
 
   Packed<T, kVector> held[kDepth][Pass::kInputs];
 #pragma unroll
   for (int k = 0; k < kDepth; ++k) {
-    const Piece piece = tile.piece(k);
+    const Piece piece = tile.piece(tile.cursor(k));
     if (k >= tile.pieces || piece.end == 0) continue;
 #pragma unroll
     for (int input = 0; input < Pass::kInputs; ++input) {
@@ -39,36 +39,34 @@ __global__ void __launch_bounds__(kMostRegisterThreads)
   const auto each_piece = [&](auto f) {
 #pragma unroll
     for (int k = 0; k < kDepth; ++k) {
-      if (k < tile.pieces) f(tile.piece(k), widen(held[k][0]), widen(held[k][Pass::kInputs - 1]));
+      if (k < tile.pieces)
+        f(tile.piece(tile.cursor(k)), widen(held[k][0]), widen(held[k][Pass::kInputs - 1]));
     }
   };
-  typename Pass::State channel[1];
-  typename Pass::Total total[1] = {};
-  tile.prepare(pass, nullptr, channel);
+  typename Pass::State channel = tile.prepare(pass);
 
   Floats<2> sums = {};
   int count = 0;
   dispatch_activation(pass.activation_in_sums(), [&](auto activation) {
     each_piece([&](Piece piece, const Floats<kVector>& x, const Floats<kVector>& dy) {
-      if (count == 0) pass.start(total[0], median(piece, x));
+      if (Pass::kFindsMean && count == 0) channel.mean = median(piece, x);
 #pragma unroll
       for (int i = 0; i < kVector; ++i) {
         if (!piece.has(i)) continue;
         ++count;
-        sums += pass.terms(activation, channel[0], total[0], x[i], dy[i]);
+        sums += pass.terms(activation, channel, x[i], dy[i]);
       }
     });
   });
-  pass.add(total[0], channel[0], sums, count);
-  tile.gather(pass, nullptr, channel, total);
-  tile.finish(pass, nullptr, channel, total);
+  tile.finish(pass, nullptr, channel, tile.gather(pass, channel, pass.total(channel, sums, count)));
 
   if (!pass.output) return;
   dispatch_activation(pass.activation, [&](auto activation) {
     each_piece([&](Piece piece, const Floats<kVector>& x, const Floats<kVector>& dy) {
       const auto results = Floats<kVector>::from(
-          [&](int i) { return pass.result(activation, channel[0], x[i], dy[i]); });
-      store_piece<Tile>(pass.output.template as<T>(), piece, results);
+          [&](int i) { return pass.result(activation, channel, x[i], dy[i]); });
+      store_piece<Tile>(pass.output.template as<T>(), piece, narrow<T>(results),
+                        CachePolicy(false));
     });
   });
 }

@@ -11,6 +11,7 @@
 namespace paddle_ops {
 
 constexpr int kPieceBytes = 16;
+constexpr int kLineBytes = 128;
 constexpr int kLargestCluster = 8;  // larger ones leave too many SMs unused
 
 // Elements [begin, end) of the vector at `offset`.
@@ -34,8 +35,7 @@ struct Job {
   ChannelShape shape;
   int vector;       // elements in a piece
   int inputs;       // tensors of x's shape that are read
-  int state_bytes;  // of the pass's State
-  int brief_bytes;  // of its Total::Brief
+  int total_bytes;  // of the pass's Total
   bool sums;        // whether anything is summed over groups
   const Gpu& gpu;
 
@@ -45,12 +45,16 @@ struct Job {
   // So small that it takes as long as its slowest thread, not as long as its bytes.
   bool small() const { return elements() / vector <= gpu.sm_count * 2048; }
 
+  bool outgrows_l2() const {
+    return elements() / vector * (inputs + 1) * kPieceBytes > gpu.l2_bytes;
+  }
+
   // With the largest tiles: two, so that one merges while the other moves data.
   int blocks_per_sm() const { return gpu.shared_bytes_per_sm >= 160 << 10 ? 2 : 1; }
   int resident_blocks() const { return gpu.sm_count * blocks_per_sm(); }
-  int shared_bytes_per_block() const {
+  int shared_bytes_per_block(int blocks) const {
     constexpr int kStaticAndReserved = 2048;
-    return gpu.shared_bytes_per_sm / blocks_per_sm() - kStaticAndReserved;
+    return gpu.shared_bytes_per_sm / blocks - kStaticAndReserved;
   }
 };
 
@@ -60,23 +64,29 @@ struct Schedule {
   int64_t teams = 0;
   Divisor members;  // tiles in a team
   uint32_t tiles = 0;
+  bool stays = false;  // the blocks are as many as the card holds, and take tile after tile
   // A thread takes its pieces in batches of `depth`, which is what it can keep in shared memory.
   int depth = 0;
   int batches = 1;
+  int least_slots = 0;  // that the layout needs, however few pieces there are
   // While a block merges, it asks L2 for the first pieces of the tile that will take its place.
   int lookahead = 0;
+  bool looks_early = false;  // it asks before the sums
   uint32_t resident_tiles = 0;
-  int parts = 1;        // rows of partial parameter gradients in a set
-  int table_bytes = 0;  // shared memory for the layout's own use
+  bool whole_lines = false;  // no line of memory is shared between teams
+  bool ragged = false;       // some pieces move element by element
+  bool hints = false;        // L2 is told to evict first what will not be read again
+  int parts = 1;             // rows of partial parameter gradients in a set
+  int table_bytes = 0;       // shared memory for the layout's own use
   Teams meeting;
 
   size_t shared_bytes(const Job& job) const {
-    return table_bytes + threads * depth * job.slot_bytes();
+    return table_bytes + threads * std::max(depth * job.inputs, least_slots) * kPieceBytes;
   }
 
   void set_pieces(int64_t pieces, int most_depth) {
     batches = ceil_div(pieces, most_depth);
-    depth = ceil_div(pieces, batches);
+    depth = std::min<int64_t>(pieces, most_depth);
   }
 };
 
@@ -84,6 +94,11 @@ inline int64_t next_power_of_two(int64_t n) {
   int64_t power = 1;
   while (power < n) power *= 2;
   return power;
+}
+
+// The next number of threads that merge_threads can take.
+inline int64_t whole_lanes(int64_t threads) {
+  return threads < kWarpSize ? next_power_of_two(threads) : round_up(threads, kWarpSize);
 }
 
 }  // namespace paddle_ops

@@ -43,7 +43,7 @@ struct alignas(16) Letter {
 struct Teams {
   int members = 1;
   int groups = 1;
-  Letter* letters = nullptr;  // [teams, groups, members + 1]; the last of each is the merged one
+  Letter* letters = nullptr;  // for each team [groups, members], then [groups] merged
   // Each member merges this many groups and passes them on, or if zero, merges all for itself.
   int relayed = 0;
 
@@ -82,7 +82,7 @@ struct Teams {
                          : *in_member(own + i, from);
         },
         [&](int i, const Total& total) {
-          if (relayed) return letter(team, first + i, members).send(total);
+          if (relayed) return merged_letter(team, first + i).send(total);
           merged[i] = total;
         });
 #if PADDLE_OPS_HOPPER_CODE
@@ -90,7 +90,7 @@ struct Teams {
 #endif
     if (!relayed) return;
     for (int i = threadIdx.x; i < groups; i += blockDim.x) {
-      merged[i] = letter(team, i, members).receive<Total>();
+      merged[i] = merged_letter(team, i).receive<Total>();
     }
     __syncthreads();
   }
@@ -102,7 +102,11 @@ struct Teams {
 
  private:
   __device__ Letter& letter(int team, int group, int member) const {
-    return letters[letters_of(team) + group * (members + 1) + member];
+    return letters[letters_of(team) + group * members + member];
+  }
+
+  __device__ Letter& merged_letter(int team, int group) const {
+    return letter(team, groups, group);
   }
 
   __device__ static void arrive_in_cluster() {

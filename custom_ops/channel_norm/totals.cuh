@@ -42,13 +42,6 @@ struct alignas(16) Moments {
     const Floats<2> sums = warp_sum(Floats<2>{moved.sum, moved.squares}, lanes);
     return {mass[0], moved.origin, sums[0], sums[1]};
   }
-
-  // How a thread hands its total to its block, which knows the count.
-  using Brief = float3;
-  __device__ Brief brief() const { return {origin, sum, squares}; }
-  __device__ static Moments from(Brief brief, float count) {
-    return {count, brief.x, brief.y, brief.z};
-  }
 };
 
 // Σ dz and Σ dz · x̂, which are also a channel's dbias and dweight.
@@ -63,10 +56,6 @@ struct alignas(8) GradientSums {
     const Floats<2> sums = warp_sum(Floats<2>{dz, dz_normalised}, lanes);
     return {sums[0], sums[1]};
   }
-
-  using Brief = float2;
-  __device__ Brief brief() const { return {dz, dz_normalised}; }
-  __device__ static GradientSums from(Brief brief, float) { return {brief.x, brief.y}; }
 };
 
 // Over runs of `lanes` threads, a power of two or a multiple of 32, in which this one is at
@@ -87,8 +76,8 @@ __device__ __forceinline__ Total merge_threads(Total own, int lanes, int positio
 // ends with a barrier.
 template <typename Total, typename Entry, typename Emit>
 __device__ __forceinline__ void merge_lists(int lists, int length, Entry entry, Emit emit) {
-  int shift = 0;
-  while ((lists << shift) * 2 <= blockDim.x && 1 << shift < length) ++shift;
+  const int room = __clz(max(lists, 1) - 1) - __clz(blockDim.x) - 1;
+  const int shift = max(min(room, 32 - __clz(length - 1)), 0);
   const int lanes = 1 << shift, position = threadIdx.x & (lanes - 1);
   for (int first = 0; first < lists; first += blockDim.x) {
     const int list = first + (threadIdx.x >> shift);

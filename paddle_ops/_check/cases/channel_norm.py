@@ -59,7 +59,14 @@ CASES = [
         ("channel-last", (2, 32, 9, 9), {"channel_last": True, "activation": "silu"}),
     )
 ] + [
-    Case(
-        "batch_norm", partial(arguments, "batch_norm", (3, 16, 8, 8), training=False), "evaluation"
+    Case(function, partial(arguments, function, shape, **options), label)
+    for function, label, shape, options in (
+        ("batch_norm", "evaluation", (3, 16, 8, 8), {"training": False}),
+        ("batch_norm", "few channels", (4, 16, 32, 32), {"parameter_dtype": "float32"}),
+        ("group_norm", "samples in a cluster", (5, 16, 12, 12), {"num_groups": 2}),
+        ("group_norm", "wide groups", (2, 80, 4, 4), {"num_groups": 2}),
+        ("group_norm", "no spatial axis", (5, 640), {"num_groups": 2}),
+        ("batch_norm", "long odd channels", (9, 8, 61, 61), {}),
+        ("batch_norm", "channel-last team", (4, 16, 40, 40), {"channel_last": True}),
     )
 ]
