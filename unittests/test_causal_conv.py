@@ -22,7 +22,7 @@ W4 = [1.0, 2.0, 3.0, 4.0]
 
 filters = st.fixed_dictionaries(
     {
-        "width": st.sampled_from([1, 2, 3, 4, 4, 5, 9]),
+        "width": st.sampled_from([1, 2, 3, 4, 4, 5, 8, 9]),
         "dilation": st.sampled_from([1, 1, 2, 3, 11]),
         "bias": st.booleans(),
         "activation": st.sampled_from([None, "silu", "swish"]),
@@ -64,16 +64,22 @@ class AgainstFloat64(OperatorTest):
             (129, "float16"),
             (151, "float32"),
             (1134, "bfloat16"),
+            (1024, "float32"),
             (4099, "float16"),
         ):
             drawn = fn_arguments((1, 4128, length), Draw(dtype))
             self.check_channels(drawn, [0, 255, 256, 4095, 4096, 4127], PLACES[-1:])
 
+    def test_one_long_dilated_row_of_many_channels(self):
+        """With no batch to share out, backward gives a warp several tiles of the row."""
+        drawn = fn_arguments((1, 4128, 4500), Draw("float16"), dilation=3)
+        self.check_channels(drawn, [0, 255, 4127], PLACES[-1:])
+
     def check_channels(self, drawn, picked, places):
         """x serves as dy too."""
 
         def run(function, x, weight, bias):
-            y = function(x, weight, bias, activation="silu")
+            y = function(x, weight, bias, activation="silu", dilation=drawn["dilation"])
             return [y, *paddle.grad(y, [x, weight, bias], x.detach())]
 
         x, weight, bias = (drawn[name] for name in ("x", "weight", "bias"))
@@ -108,6 +114,11 @@ class AgainstFloat64(OperatorTest):
             {"states": True},
             {"packed": True, "states": True, "dilation": 3},
             {"width": 7, "dilation": 5, "states": True},
+            {"width": 5},
+            {"width": 8, "parameter_dtype": "float32"},
+            {"width": 8, "packed": True, "states": True},
+            {"width": 12, "packed": True},
+            {"width": 19, "dilation": 3},
         )
         for place, data_format, option in itertools.product(PLACES, FORMATS, options):
             for shape, dtype in (
@@ -119,9 +130,17 @@ class AgainstFloat64(OperatorTest):
 
     def test_wide_filters_and_long_reaches(self):
         for place, data_format, states in itertools.product(PLACES, FORMATS, (False, True)):
-            for width, dilation in ((40, 1), (4, 128), (3, 700), (2, 5000)):
+            for width, dilation in ((40, 1), (96, 1), (97, 2), (4, 128), (3, 700), (2, 5000)):
                 options = {"width": width, "dilation": dilation, "states": states}
                 self.check((2, 3, 1200), "float32", place, data_format=data_format, **options)
+
+    def test_packed_rows_with_a_reach_of_more_than_a_tile(self):
+        for place, dilation in itertools.product(PLACES, (20, 400)):
+            self.check((2, 3, 2300), "float32", place, width=3, dilation=dilation, packed=True)
+
+    def test_wide_filters_on_many_short_rows(self):
+        for place, data_format, width in itertools.product(PLACES, FORMATS, (8, 11)):
+            self.check((700, 12, 8), "float16", place, data_format=data_format, width=width)
 
     def test_long_sums_keep_their_digits(self):
         for (place, dtype), data_format in itertools.product(
@@ -335,10 +354,12 @@ class KnownValues(OperatorTest):
                 finite = np.isfinite(to_numpy(result))
                 self.assertTrue(finite[..., ::2, :].all() and not finite[..., 1::2, :].any())
 
-    def test_infinity_goes_no_further_than_a_short_filter(self):
-        for make, weight in self.each_layout():
-            y = F.causal_conv1d_fn(make([np.inf] + [1] * 7), weight[:, 2:])
-            self.assert_close(y, [np.inf, np.inf] + [7] * 6)
+    def test_infinity_goes_no_further_than_the_filter(self):
+        for make, _ in self.each_layout():
+            for width in (2, 5, 9):
+                ones = make([1] * width).detach()[0]
+                y = F.causal_conv1d_fn(make([np.inf] + [1] * 15), ones)
+                self.assert_close(y, [np.inf] * width + [width] * (16 - width))
 
     def test_a_dilation_far_past_the_length_costs_nothing(self):
         for make, weight in self.each_layout():

@@ -1,65 +1,10 @@
 // Channels are contiguous. A thread keeps a few channels' taps in registers and slides a window
 // along a run of tokens. With dilation δ a run takes every δ-th token, so the window stays short.
-#include "causal_conv/kernels.cuh"
+#include "causal_conv/channel_groups.cuh"
+#include "causal_conv/links.cuh"
 
 namespace paddle_ops {
 namespace {
-
-constexpr int N = 4;  // channels a thread; with 8, too few threads fit on the card
-
-// A thread's N channels as one aligned vector.
-template <typename Element>
-struct Adjacent {
-  using T = Element;
-  static constexpr int kForwardBlocks = 6, kBackwardBlocks = sizeof(T) == 2 ? 4 : 3;  // on each SM
-  using Loaded = Packed<T, N>;
-  int first, limit;
-
-  __device__ __forceinline__ Adjacent(int thread, int channels)
-      : first(thread * N), limit(channels) {}
-  __device__ __forceinline__ int channel(int j) const { return first + j; }
-
-  __device__ __forceinline__ Loaded read(bool wanted, const T* from) const {
-    return load_if<N>(wanted, from);
-  }
-  __device__ __forceinline__ static Floats<N> values(const Loaded& loaded) { return widen(loaded); }
-  __device__ __forceinline__ void write(T* to, const Floats<N>& values) const {
-    store(to, narrow<T>(values));
-  }
-};
-
-// The same at any alignment: channels a warp apart, so that each access is still coalesced.
-template <typename Element>
-struct Interleaved {
-  using T = Element;
-  static constexpr int kForwardBlocks = 5, kBackwardBlocks = 3;
-  struct Loaded {
-    Scalar<T> of[N];
-  };
-  int first, limit;
-
-  __device__ __forceinline__ Interleaved(int thread, int channels)
-      : first(thread / kWarpSize * kWarpSize * N + thread % kWarpSize), limit(channels) {}
-  __device__ __forceinline__ int channel(int j) const { return first + j * kWarpSize; }
-
-  __device__ __forceinline__ Loaded read(bool wanted, const T* from) const {
-    Loaded loaded;
-#pragma unroll
-    for (int j = 0; j < N; ++j) {
-      loaded.of[j] = Scalar<T>::load_if(wanted && channel(j) < limit, from + j * kWarpSize);
-    }
-    return loaded;
-  }
-  __device__ __forceinline__ static Floats<N> values(const Loaded& loaded) {
-    return Floats<N>::from([&](int j) { return loaded.of[j].value(); });
-  }
-  __device__ __forceinline__ void write(T* to, const Floats<N>& values) const {
-#pragma unroll
-    for (int j = 0; j < N; ++j) {
-      if (channel(j) < limit) store_one(to + j * kWarpSize, values[j]);
-    }
-  }
-};
 
 struct Runs {
   unsigned count;
@@ -81,6 +26,7 @@ struct Cursor {
 template <typename Channels>
 struct Run {
   using T = typename Channels::T;
+  static constexpr int N = Channels::N, kLags = Channels::kLags, kHalo = kLags - 1;
 
   Channels channels;
   unsigned row;
@@ -116,10 +62,10 @@ struct Run {
 
   // This waits for memory, so the first tokens' loads should be under way.
   __device__ __forceinline__ void prepare(const Filter& filter) {
-    with_taps<T>(filter, [&](auto read) {
+    with_taps<T, kLags>(filter, [&](auto read) {
 #pragma unroll
       for (int j = 0; j < N; ++j) {
-        const Taps loaded = read(min(channels.channel(j), channels.limit - 1));
+        const auto loaded = read(min(channels.channel(j), channels.limit - 1));
 #pragma unroll
         for (int lag = 0; lag < kLags; ++lag) taps[lag][j] = loaded.at[lag];
         bias[j] = loaded.bias;
@@ -164,41 +110,49 @@ __global__ void __launch_bounds__(kThreads, Channels::kForwardBlocks)
     channel_last_forward_kernel(const __grid_constant__ ConvArgs args, const Links* links,
                                 Runs runs) {
   using T = typename Channels::T;
-  constexpr int kInFlight = kVectorLength<T>;
+  constexpr int N = Channels::N, kInFlight = Channels::kLags > kFewLags ? 8 : kVectorLength<T>;
   Run<Channels> run(args, links, runs);
   auto y = run.template cursor<T>(args, args.y, 0);
-  typename Channels::Loaded inputs[kInFlight];
-  unsigned linked[kInFlight];
+  struct Round {
+    typename Channels::Loaded inputs[kInFlight];
+    unsigned linked[kInFlight];
+  };
   const auto fetch = [&](int left) {
+    Round round;
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      inputs[i] = run.channels.read(i < left, run.x.next());
-      linked[i] = run.next_links(i < left);
+      round.inputs[i] = run.channels.read(i < left, run.x.next());
+      round.linked[i] = run.next_links(i < left);
     }
+    return round;
   };
-  fetch(run.count);
+  // With many taps too few warps fit to cover each other's loads, so these go out a round ahead.
+  constexpr bool kAhead = Channels::kLags > kFewLags;
+  Round next = fetch(run.count);
   run.prepare(args);
   for (int left = run.count; left > 0; left -= kInFlight) {
+    const Round round = next;
+    if (kAhead) next = fetch(left - kInFlight);
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      run.slide(inputs[i]);
-      auto z = run.convolve(linked[i]);
-      if (!reads_back(linked[i], 0)) z = {};
+      run.slide(round.inputs[i]);
+      auto z = run.convolve(round.linked[i]);
+      if (!reads_back(round.linked[i], 0)) z = {};
       T* to = y.next();
       // σ(∞) is 1. Without a branch here, the tokens' exponentials overlap.
       const auto result =
           Floats<N>::from([&](int j) { return z[j] * sigmoid(args.silu ? z[j] : INFINITY); });
       if (i < left) run.channels.write(to, result);
     }
-    if (left > kInFlight) fetch(left - kInFlight);
+    if (!kAhead && left > kInFlight) next = fetch(left - kInFlight);
   }
 }
 
 // Adds up the block's runs, which make one part. `sums` go by lag, and then comes the bias.
-template <typename Channels>
+template <typename Channels, int N = Channels::N, int kLags = Channels::kLags>
 __device__ __forceinline__ void write_part(const Filter& filter, const Channels& channels,
-                                           const Floats<N> (&sums)[kLags + 1],
-                                           const Partials& partials, int64_t part) {
+                                           const Floats<N>* sums, const Partials& partials,
+                                           int64_t part) {
   static_assert(kThreads / kWarpSize >= N, "each of a thread's channels needs a run to add it up");
   __shared__ float of_thread[N][kLags + 1][kThreads];
 #pragma unroll
@@ -208,13 +162,13 @@ __device__ __forceinline__ void write_part(const Filter& filter, const Channels&
   __syncthreads();
   const int j = threadIdx.y;
   if (j >= N || channels.channel(j) >= channels.limit) return;
-  Taps total = {};
+  Taps<kLags> total = {};
 #pragma unroll 1
   for (int thread = threadIdx.x; thread < kThreads; thread += blockDim.x) {
     total.at += Floats<kLags>::from([&](int lag) { return of_thread[j][lag][thread]; });
     total.bias += of_thread[j][kLags][thread];
   }
-  partials.store(filter, part, channels.channel(j), total.at, total.bias);
+  partials.store(filter, part, channels.channel(j), total);
 }
 
 template <typename Channels, int kTokens>
@@ -230,7 +184,7 @@ __global__ void __launch_bounds__(kThreads, Channels::kBackwardBlocks)
                                  const __grid_constant__ ConvGradients grads, const Links* links,
                                  Runs runs, Partials partials) {
   using T = typename Channels::T;
-  constexpr int kInFlight = 4;
+  constexpr int N = Channels::N, kLags = Channels::kLags, kHalo = kLags - 1, kInFlight = kLags;
   Run<Channels> run(args, links, runs);
   auto dy = run.template cursor<const T>(args, grads.dy, 0);
   auto dx = run.template cursor<T>(args, grads.dx, -kHalo);
@@ -282,6 +236,7 @@ __global__ void __launch_bounds__(kThreads, Channels::kBackwardBlocks)
 
 // Whether the channels of every token are aligned vectors.
 bool holds_vectors(const ConvArgs& args, const Signal& signal) {
+  constexpr int N = kAdjacent;
   return is_aligned(signal.data, N * size_of(args.x.dtype)) && args.channels % N == 0 &&
          signal.time_stride % N == 0 && signal.batch_stride % N == 0;
 }
@@ -292,8 +247,9 @@ struct Plan {
 };
 
 // Runs have up to `longest` tokens, and fill the fewest whole waves of blocks.
-Plan plan_runs(const Gpu& gpu, const ConvArgs& args, bool aligned, int longest, int blocks_per_sm) {
-  const int64_t threads = aligned ? args.channels / N : round_up(args.channels, N * kWarpSize) / N;
+template <typename Channels>
+Plan plan_runs(const Gpu& gpu, const ConvArgs& args, int longest, int blocks_per_sm) {
+  const int64_t threads = Channels::threads_for(args.channels);
   const int lanes = lanes_for(threads, kWarpSize), per_block = kThreads / lanes;
   const int64_t channel_blocks = ceil_div(threads, lanes), resident = gpu.sm_count * blocks_per_sm;
   const int64_t phases = std::min(args.dilation, args.length), lines = args.batch * phases;
@@ -302,8 +258,8 @@ Plan plan_runs(const Gpu& gpu, const ConvArgs& args, bool aligned, int longest, 
   const int64_t per_line = round_up(fewest, resident) / channel_blocks * per_block / lines;
   // Whole rounds of loads. Half a forward one pays only while some SMs would get no block.
   const int64_t blocks_of_8 = channel_blocks * ceil_div(lines * ceil_div(in_phase, 8), per_block);
-  const int tokens =
-      round_up(ceil_div(in_phase, per_line), 2 * blocks_of_8 <= gpu.sm_count ? 4 : 8);
+  const int tokens = round_up(ceil_div(in_phase, per_line),
+                              2 * blocks_of_8 <= gpu.sm_count && args.width <= kFewLags ? 4 : 8);
   const int64_t per_row = phases * ceil_div(in_phase, tokens);
   const Runs runs{static_cast<unsigned>(args.batch * per_row), channel_blocks, per_row, phases,
                   tokens};
@@ -314,33 +270,42 @@ template <typename F>
 void dispatch_channels(const ConvArgs& args, bool aligned, F&& f) {
   dispatch_float(args.x.dtype, [&](auto tag) {
     using T = typename decltype(tag)::type;
-    aligned ? f(Tag<Adjacent<T>>()) : f(Tag<Interleaved<T>>());
+    if (!aligned) return f(Tag<Interleaved<T>>());
+    dispatch_lags(args, [&](auto lags) { f(Tag<Adjacent<T, decltype(lags)::value>>()); });
   });
 }
 
 }  // namespace
 
+bool channel_last_takes(const ConvArgs& args, const Signal& other) {
+  const bool aligned = holds_vectors(args, args.x) && holds_vectors(args, other);
+  return args.width <= (aligned ? kMostLags : kFewLags);
+}
+
 // Short runs keep the card's accesses close together in memory: two rounds are 5% faster than four.
-void channel_last_forward(const Gpu& gpu, const ConvArgs& args, const Links* links) {
+// Many taps take too long to load for that.
+void channel_last_forward(const Gpu& gpu, const ConvArgs& args) {
+  const Links* links = make_links(gpu, args, 0);
   const bool aligned = holds_vectors(args, args.x);
   dispatch_channels(args, aligned, [&](auto tag) {
     using Channels = typename decltype(tag)::type;
-    const int longest = 2 * kVectorLength<typename Channels::T>;
-    const Plan plan = plan_runs(gpu, args, aligned, longest, Channels::kForwardBlocks);
+    const int longest = Channels::kLags > kFewLags ? 256 : 2 * kVectorLength<typename Channels::T>;
+    const Plan plan = plan_runs<Channels>(gpu, args, longest, Channels::kForwardBlocks);
     launch(channel_last_forward_kernel<Channels>, gpu, plan.launch, args, links, plan.runs);
   });
 }
 
 // Long runs spread the cost of their sums, and of looking past their ends.
-Partials channel_last_backward(const Gpu& gpu, const ConvArgs& args, const ConvGradients& grads,
-                               const Links* links, int64_t spare) {
+Partials channel_last_backward(const Gpu& gpu, const ConvArgs& args, const ConvGradients& grads) {
+  const Links* links = make_links(gpu, args, head_length(args));
   const bool aligned = holds_vectors(args, args.x) && holds_vectors(args, grads.dy);
   Partials partials;
   dispatch_channels(args, aligned, [&](auto tag) {
     using Channels = typename decltype(tag)::type;
-    const Plan plan = plan_runs(gpu, args, aligned, aligned ? 512 : 256, Channels::kBackwardBlocks);
+    const int longest = aligned ? 512 : 128;
+    const Plan plan = plan_runs<Channels>(gpu, args, longest, Channels::kBackwardBlocks);
     const int64_t parts = plan.launch.grid.x / plan.runs.channel_blocks.value;
-    partials = Partials::allocate(gpu, args, parts + spare);
+    partials = Partials::allocate(gpu, args, parts + head_parts(args));
     launch(channel_last_backward_kernel<Channels>, gpu, plan.launch, args, grads, links, plan.runs,
            partials);
   });

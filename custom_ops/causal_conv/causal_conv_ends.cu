@@ -1,5 +1,6 @@
 // The ends of sequences, where the states come in.
 #include "causal_conv/line.cuh"
+#include "causal_conv/links.cuh"
 
 namespace paddle_ops {
 namespace {
@@ -21,11 +22,14 @@ __global__ void ends_forward_kernel(const __grid_constant__ ConvArgs args, Space
 // Each holds (width − 1) · dilation inputs. The tail leaves to the others what they share with it.
 enum Region { kInitialState, kHead, kTail };
 
-// Writes the gradients of a region's inputs in one phase of the dilation: at most kHalo of them.
+// Writes the gradients of a region's inputs in one phase of the dilation: fewer than kLags.
 // Returns what the outputs at the same positions add to the parameters' gradients.
-template <typename T>
-__device__ __forceinline__ Taps settle(const Line<T>& line, const ConvGradients& grads,
-                                       const Taps& taps, Region region, int64_t phase) {
+template <typename T, int kLags>
+__device__ __forceinline__ Taps<kLags> settle(const Line<T>& line, const ConvGradients& grads,
+                                              const Taps<kLags>& taps, Region region,
+                                              int64_t phase) {
+  constexpr int kHalo = kLags - 1;
+  constexpr int kUnrolled = kLags == kFewLags ? 2 * kHalo : 1;  // or it takes too long to compile
   const ConvArgs& args = line.args;
   const Sequence& sequence = line.sequence;
   const int64_t end = region == kTail ? sequence.length : (region == kHead ? args.state_length : 0);
@@ -36,7 +40,7 @@ __device__ __forceinline__ Taps settle(const Line<T>& line, const ConvGradients&
 
   unsigned links[2 * kHalo];
   Floats<2 * kHalo> z;
-#pragma unroll
+#pragma unroll kUnrolled
   for (int i = 0; i < 2 * kHalo; ++i) {
     links[i] = sequence.has_output(position(i)) ? (1 << args.width) - 1 : 0;
 #pragma unroll 1
@@ -51,8 +55,8 @@ __device__ __forceinline__ Taps settle(const Line<T>& line, const ConvGradients&
   }
   if (args.silu) dz = times_silu_derivative(dz, z);
 
-  Taps dtaps = {};
-#pragma unroll
+  Taps<kLags> dtaps = {};
+#pragma unroll kUnrolled
   for (int i = 0; i < kHalo; ++i) {
     if (i >= args.width - 1) break;
     float total = line.handed_back(grads.dfinal_states, position(i));
@@ -68,22 +72,22 @@ __device__ __forceinline__ Taps settle(const Line<T>& line, const ConvGradients&
 }
 
 // A thread takes one region of one channel, in a share of the sequences' phases.
-template <typename T>
+template <typename T, int kLags>
 __global__ void __launch_bounds__(kThreads)
     ends_backward_kernel(const __grid_constant__ ConvArgs args,
                          const __grid_constant__ ConvGradients grads, Partials partials) {
   const int64_t channel = int64_t{blockIdx.x} * kThreads + threadIdx.x;
   if (channel >= args.channels) return;
   const auto region = static_cast<Region>(blockIdx.z);
-  const Taps taps = load_taps<T>(args, channel);
-  Taps dtaps = {};
+  const auto taps = load_taps<T, kLags>(args, channel);
+  Taps<kLags> dtaps = {};
   for (int64_t i = blockIdx.y; i < args.sequences * args.dilation; i += gridDim.y) {
     const Line<T> line{args, Sequence::numbered(args, i / args.dilation), channel};
-    const Taps added = settle(line, grads, taps, region, i % args.dilation);
+    const auto added = settle(line, grads, taps, region, i % args.dilation);
     dtaps = {dtaps.at + added.at, dtaps.bias + added.bias};
   }
   if (region == kHead && args.initial_states) {
-    partials.store(args, partials.parts - gridDim.y + blockIdx.y, channel, dtaps.at, dtaps.bias);
+    partials.store(args, partials.parts - gridDim.y + blockIdx.y, channel, dtaps);
   }
 }
 
@@ -112,7 +116,9 @@ void ends_backward(const Gpu& gpu, const ConvArgs& args, const ConvGradients& gr
   const dim3 grid(ceil_div(args.channels, kThreads), shares_of(args), grads.dfinal_states ? 3 : 2);
   dispatch_float(args.x.dtype, [&](auto tag) {
     using T = typename decltype(tag)::type;
-    launch(ends_backward_kernel<T>, gpu, {grid, dim3(kThreads)}, args, grads, partials);
+    dispatch_lags(args, [&](auto lags) {
+      launch(ends_backward_kernel<T, lags()>, gpu, {grid, dim3(kThreads)}, args, grads, partials);
+    });
   });
 }
 

@@ -1,88 +1,121 @@
-// Chooses the kernels of a call.
-#include "causal_conv/kernels.cuh"
+// Chooses the kernels of a call, and makes the links that they obey.
+#include "causal_conv/links.cuh"
 #include "causal_conv/sequence.h"
 
 namespace paddle_ops {
 namespace {
 
-// Outputs before `first_output` of each sequence are left out.
-__global__ void links_kernel(const __grid_constant__ ConvArgs args, int64_t first_output,
-                             Links* links) {
+// Whether the output at a time reads the input `shift` tokens before it.
+struct Reader {
+  Sequence sequence;
+  int64_t head;
+
+  __device__ __forceinline__ bool operator()(int64_t time, int64_t shift) const {
+    const int64_t output = time - sequence.start;
+    return output >= head && output >= shift && sequence.reads(output, output - shift);
+  }
+};
+
+__global__ void links_kernel(const __grid_constant__ ConvArgs args, int64_t head, Links* links) {
   const int64_t token = int64_t{blockIdx.x} * kThreads + threadIdx.x;
   if (token >= args.batch * args.length) return;
   const int64_t time = token % args.length;
-  const Sequence sequence = Sequence::around(args, token / args.length, time);
-  const int64_t position = time - sequence.start;
-  const auto linked = [&](int64_t output, int64_t input) {
-    return output >= first_output && input >= 0 && sequence.reads(output, input);
-  };
+  const Reader reads{Sequence::around(args, token / args.length, time), head};
   unsigned bits = 0;
 #pragma unroll
-  for (int lag = 0; lag < kLags; ++lag) {
-    if (lag >= args.width) break;
-    bits |= linked(position, position - lag * args.dilation) << lag;
-    bits |= linked(position + lag * args.dilation, position) << (kLags + lag);
+  for (int lag = 0; lag < kMostLags; ++lag) {
+    if (lag < args.width) bits |= reads(time, lag * args.dilation) << lag;
   }
   links[token] = bits;
 }
 
-bool is_packed(const ConvArgs& args) { return args.seq_idx || args.cu_seqlens; }
+// A block makes one lag's words of one tile, with a warp for each bit.
+constexpr int kBitsInUse = TileLinks::kBits + 1;
 
-const Links* make_links(const Gpu& gpu, const ConvArgs& args, int64_t first_output) {
-  if (!is_packed(args) && first_output == 0) return nullptr;
-  const int64_t tokens = args.batch * args.length;
-  Links* links = gpu.scratch<Links>(tokens);
-  launch(links_kernel, gpu, {dim3(ceil_div(tokens, kThreads)), dim3(kThreads)}, args, first_output,
-         links);
-  return links;
+__global__ void tile_links_kernel(const __grid_constant__ ConvArgs args, int64_t head,
+                                  TileLinks links) {
+  __shared__ uint32_t bits[2][kBitsInUse][kWarpSize];
+  const unsigned lane = threadIdx.x, bit = threadIdx.y, lag = blockIdx.y;
+  const unsigned row = blockIdx.x / links.per_row;
+  const unsigned start = blockIdx.x % links.per_row * TileLinks::kTokens;
+  const int64_t time = start + bit * kWarpSize + lane, shift = lag * args.dilation;
+  const Reader reads{Sequence::around(args, row, time), head};
+  const bool back = reads(time, shift), ahead = reads(time + shift, shift);
+  bits[0][bit][lane] = back << bit;
+  bits[1][bit][lane] = ahead << bit;
+  __syncthreads();
+  if (threadIdx.y >= 2) return;
+  uint32_t word = 0;
+#pragma unroll
+  for (int i = 0; i < kBitsInUse; ++i) word |= bits[threadIdx.y][i][lane];
+  links.at(row, start)[(2 * lag + threadIdx.y) * kWarpSize + lane] = word;
 }
 
-enum class Kernel { kRows, kTiles, kChannelLast, kGeneral };
+struct Kernels {
+  decltype(&rows_forward) forward;
+  decltype(&rows_backward) backward;
+};
 
-// `other` is dy, or x again. Links and the ends' backward hold at most kLags taps.
-Kernel choose(const ConvArgs& args, const Signal& other, bool linked, bool has_ends) {
+constexpr Kernels kRows{rows_forward, rows_backward}, kTiles{tiles_forward, tiles_backward},
+    kChannelLast{channel_last_forward, channel_last_backward},
+    kColumns{columns_forward, columns_backward}, kSmall{small_forward, small_backward};
+
+// Null stands for the general kernels. `other` is dy, or x again.
+const Kernels* choose(const ConvArgs& args, const Signal& other, bool linked) {
   // The fast kernels number their pieces, runs and tokens in 31 bits.
   constexpr int64_t kMostItems = 1 << 30;
-  constexpr int kShortestTile = 8;  // under this, a warp for each row is nearly all idle
   const int64_t rows = args.batch * args.channels;
-  if (rows * args.length == 0) return Kernel::kGeneral;
-  const bool narrow = args.width <= kLags;
-  if (args.channel_last && narrow) {
-    const bool fits = std::max(args.batch * args.length, args.channels) <= kMostItems;
-    return fits ? Kernel::kChannelLast : Kernel::kGeneral;
+  if (rows * args.length == 0) return nullptr;
+  if (args.channel_last) {
+    if (std::max(args.batch * args.length, args.channels) > kMostItems) return nullptr;
+    if (channel_last_takes(args, other)) return &kChannelLast;
+    if (args.width <= kWidestColumn && !linked) return &kColumns;
   }
-  if (std::max(rows * ceil_div(args.length, 32), args.length) > kMostItems) return Kernel::kGeneral;
-  if (rows_take(args, other, linked)) return Kernel::kRows;
-  const bool fits = args.reach() <= kLongestTileReach && args.length >= kShortestTile;
-  return fits && (narrow || !(linked || has_ends)) ? Kernel::kTiles : Kernel::kGeneral;
+  if (std::max(rows * ceil_div(args.length, 32), args.length) > kMostItems) return nullptr;
+  if (!args.channel_last && rows_take(args, other, linked)) return &kRows;
+  return tiles_take(args, linked) ? &kTiles : nullptr;
 }
 
 }  // namespace
 
+const Links* make_links(const Gpu& gpu, const ConvArgs& args, int64_t head) {
+  if (!needs_links(args, head)) return nullptr;
+  const int64_t tokens = args.batch * args.length;
+  Links* links = gpu.scratch<Links>(tokens);
+  launch(links_kernel, gpu, {dim3(ceil_div(tokens, kThreads)), dim3(kThreads)}, args, head, links);
+  return links;
+}
+
+TileLinks make_tile_links(const Gpu& gpu, const ConvArgs& args, int64_t head) {
+  if (!needs_links(args, head)) return {};
+  TileLinks links{nullptr, static_cast<unsigned>(ceil_div(args.length, TileLinks::kTokens)),
+                  2 * args.width * kWarpSize};
+  const int64_t tiles = args.batch * links.per_row;
+  links.words = gpu.scratch<uint32_t>(tiles * links.per_tile);
+  launch(tile_links_kernel, gpu, {dim3(tiles, args.width), dim3(kWarpSize, kBitsInUse)}, args, head,
+         links);
+  return links;
+}
+
 void conv_forward_gpu(const Gpu& gpu, const ConvArgs& args) {
-  const Kernel kernel = args.y ? choose(args, args.x, is_packed(args), false) : Kernel::kGeneral;
-  if (kernel != Kernel::kGeneral) {
-    const auto forward = kernel == Kernel::kRows    ? rows_forward
-                         : kernel == Kernel::kTiles ? tiles_forward
-                                                    : channel_last_forward;
-    forward(gpu, args, make_links(gpu, args, 0));
+  const bool linked = needs_links(args, 0);
+  const Kernels* fast = args.y ? choose(args, args.x, linked) : nullptr;
+  if (fast && !linked && small_forward_takes(args)) fast = &kSmall;
+  if (fast) {
+    fast->forward(gpu, args);
   } else if (args.y) {
     general_forward(gpu, args);
   }
-  ends_forward(gpu, args, kernel != Kernel::kGeneral && args.initial_states);
+  ends_forward(gpu, args, fast && args.initial_states);
 }
 
 void conv_backward_gpu(const Gpu& gpu, const ConvArgs& args, const ConvGradients& grads) {
-  const int64_t head = args.initial_states ? args.reach() : 0;
   const bool has_ends = args.initial_states || grads.dfinal_states;
-  const Kernel kernel = choose(args, grads.dy, is_packed(args) || head > 0, has_ends);
-  if (kernel == Kernel::kGeneral) return general_backward(gpu, args, grads);
-
-  const auto backward = kernel == Kernel::kRows    ? rows_backward
-                        : kernel == Kernel::kTiles ? tiles_backward
-                                                   : channel_last_backward;
-  const Links* links = make_links(gpu, args, head);
-  const Partials partials = backward(gpu, args, grads, links, head_parts(args));
+  const bool linked = needs_links(args, head_length(args));
+  const Kernels* fast = choose(args, grads.dy, linked);
+  if (fast && !linked && small_backward_takes(args, grads.dy)) fast = &kSmall;
+  if (!fast || (has_ends && args.width > kMostLags)) return general_backward(gpu, args, grads);
+  const Partials partials = fast->backward(gpu, args, grads);
   if (has_ends) ends_backward(gpu, args, grads, partials);
   if (partials.dweight) partials.add_up(gpu, args, grads.dweight, grads.dbias);
 }

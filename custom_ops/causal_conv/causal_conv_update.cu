@@ -5,6 +5,7 @@
 namespace paddle_ops {
 namespace {
 
+constexpr int kLags = kFewLags, kHalo = kLags - 1;
 constexpr int kStepThreads = 256;
 constexpr int kMostSteps = 64;  // past this, tokens are better spread over threads
 
@@ -33,7 +34,7 @@ __global__ void __launch_bounds__(kStepThreads)
   for (int age = 1; age < kLags && kState != State::kVector; ++age) {
     window[age - 1] = Scalar<T>::load_if(exists && age <= columns, in_state(slot.column(age)));
   }
-  const Taps taps = load_taps<T>(args, channel);
+  const auto taps = load_taps<T, kLags>(args, channel);
 #pragma unroll
   for (int age = 1; age < kLags && kState == State::kVector; ++age) {
     window[age - 1] = Scalar<T>::within(vector, kLags - age);

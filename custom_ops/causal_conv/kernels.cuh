@@ -1,5 +1,5 @@
 // What the GPU kernels share. The fast ones know nothing of states or of how sequences are given:
-// they read zeros before a row, and obey Links. causal_conv_gpu.cu chooses among them.
+// they read zeros before a row, and obey links.cuh. causal_conv_gpu.cu chooses among them.
 #pragma once
 
 #include <algorithm>
@@ -11,19 +11,16 @@
 
 namespace paddle_ops {
 
-constexpr int kLags = 4;  // the widest filter that is kept in registers
-constexpr int kHalo = kLags - 1;
+// Kernels that keep a filter in registers are compiled for at most this many taps, or that many.
+constexpr int kFewLags = 4, kMostLags = 8;
 constexpr int kThreads = 128;
 
-// One byte a token, [batch, length]. Bit `lag` says that this token's output reads the input `lag`
-// taps back, and bit kLags + lag that the output `lag` taps ahead reads this token's input. Taps
-// that do not count are skipped rather than zeroed, so that NaN stays in its own sequence.
-using Links = uint8_t;
-
-__device__ __forceinline__ bool reads_back(unsigned links, int lag) { return links >> lag & 1; }
-__device__ __forceinline__ bool is_read_ahead(unsigned links, int lag) {
-  return links >> (kLags + lag) & 1;
-}
+// One channel's parameters, or their gradients.
+template <int kLags>
+struct Taps {
+  Floats<kLags> at;  // by lag; zero past the width
+  float bias;
+};
 
 // Sums over parts of the tokens, which sum_partials adds up.
 struct Partials {
@@ -46,15 +43,15 @@ struct Partials {
     return dbias[part * filter.channels + channel];
   }
 
-  // Of a filter of at most kLags taps.
+  template <int kLags>
   __device__ __forceinline__ void store(const Filter& filter, int64_t part, int64_t channel,
-                                        const Floats<kLags>& dtaps, float total) const {
+                                        const Taps<kLags>& dtaps) const {
     float* newest = &tap(filter, part, channel, 0);
 #pragma unroll
     for (int lag = 0; lag < kLags; ++lag) {
-      if (lag < filter.width) newest[-lag] = dtaps[lag];
+      if (lag < filter.width) newest[-lag] = dtaps.at[lag];
     }
-    bias(filter, part, channel) = total;
+    bias(filter, part, channel) = dtaps.bias;
   }
 
   void add_up(const Gpu& gpu, const Filter& filter, Buffer weight_sum, Buffer bias_sum) const {
@@ -111,42 +108,47 @@ __device__ __forceinline__ void store_one(T* to, float value) {
   store(to, narrow<T>(Floats<1>{value}));
 }
 
-// One channel's parameters, or their gradients, for a filter of at most kLags taps.
-struct Taps {
-  Floats<kLags> at;  // by lag; zero past the width
-  float bias;
-};
+// Whether each channel's taps are one aligned vector.
+PADDLE_OPS_INLINE bool has_whole_taps(const Filter& filter, int lags) {
+  return filter.width == lags && is_aligned(filter.weight.data, 16);
+}
 
-// P is the parameters' type. With kWhole, a channel's taps are one aligned vector.
-template <typename P, bool kWhole>
-__device__ __forceinline__ Taps read_taps(const Filter& filter, int64_t channel) {
-  const P* oldest = filter.weight.as<P>() + channel * filter.width;
+// P is the parameters' type, and `bias` may be null.
+template <typename P, int kLags, bool kWhole, typename Index>
+__device__ __forceinline__ Taps<kLags> read_taps(const P* weight, const P* bias, int width,
+                                                 Index channel) {
+  const P* oldest = weight + channel * width;
   const auto tap = [&](int lag) {
     if constexpr (kWhole)
-      return widen(load<kLags>(oldest))[kHalo - lag];
+      return widen(load<kLags>(oldest))[kLags - 1 - lag];
     else
-      return value_if(lag < filter.width, oldest + filter.width - 1 - lag);
+      return value_if(lag < width, oldest + width - 1 - lag);
   };
-  return {Floats<kLags>::from(tap), value_if(bool(filter.bias), filter.bias.as<P>() + channel)};
+  return {Floats<kLags>::from(tap), value_if(bias != nullptr, bias + channel)};
 }
 
 // Calls f(read), where read(channel) gives Taps. Branching out here keeps f's loads together.
-template <typename T, typename F>
+template <typename T, int kLags, typename F>
 __device__ __forceinline__ void with_taps(const Filter& filter, F&& f) {
-  const bool whole = filter.width == kLags && is_aligned(filter.weight.data, 16);
   const auto as = [&](auto tag) {
     using P = typename decltype(tag)::type;
-    whole ? f([&](int64_t channel) { return read_taps<P, true>(filter, channel); })
-          : f([&](int64_t channel) { return read_taps<P, false>(filter, channel); });
+    const P *weight = filter.weight.as<P>(), *bias = filter.bias.as<P>();
+    if (has_whole_taps(filter, kLags)) {
+      f([&](int64_t channel) { return read_taps<P, kLags, true>(weight, bias, kLags, channel); });
+    } else {
+      f([&](int64_t channel) {
+        return read_taps<P, kLags, false>(weight, bias, filter.width, channel);
+      });
+    }
   };
   std::is_same_v<T, float> || filter.weight.dtype == DType::kFloat32 ? as(Tag<float>())
                                                                      : as(Tag<T>());
 }
 
-template <typename T>
-__device__ __forceinline__ Taps load_taps(const Filter& filter, int64_t channel) {
-  Taps taps;
-  with_taps<T>(filter, [&](auto read) { taps = read(channel); });
+template <typename T, int kLags>
+__device__ __forceinline__ Taps<kLags> load_taps(const Filter& filter, int64_t channel) {
+  Taps<kLags> taps;
+  with_taps<T, kLags>(filter, [&](auto read) { taps = read(channel); });
   return taps;
 }
 
@@ -183,43 +185,61 @@ struct Space {
   }
 };
 
+// Calls f(std::integral_constant<int, kFewLags or kMostLags>).
+template <typename F>
+void dispatch_lags(const Filter& filter, F&& f) {
+  dispatch_int<kFewLags, kMostLags>(filter.width <= kFewLags ? kFewLags : kMostLags, f);
+}
+
 inline int lanes_for(int64_t items, int most) {
   int lanes = 1;
   while (lanes < most && lanes < items) lanes *= 2;
   return lanes;
 }
 
-// In the launchers `links` may be null. A backward one allocates `spare` parts after those it
+// A head is the tokens of a sequence that read its initial state.
+inline int64_t head_length(const ConvArgs& args) { return args.initial_states ? args.reach() : 0; }
+int64_t head_parts(const ConvArgs& args);
+
+// A fast backward leaves out the heads' outputs, and allocates head_parts() after the parts that it
 // fills. If that is none, it may write the sums itself, and return nothing.
 
-// Time is contiguous; no dilation, at most kLags taps. `other` is dy, or x again.
+// Up to a few megabytes, aligned, in either layout; no links, no dilation, at most kFewLags taps.
+bool small_forward_takes(const ConvArgs& args);
+bool small_backward_takes(const ConvArgs& args, const Signal& dy);
+void small_forward(const Gpu& gpu, const ConvArgs& args);
+Partials small_backward(const Gpu& gpu, const ConvArgs& args, const ConvGradients& grads);
+
+// Time is contiguous; no dilation, at most kMostLags taps. `other` is dy, or x again.
 bool rows_take(const ConvArgs& args, const Signal& other, bool linked);
-void rows_forward(const Gpu& gpu, const ConvArgs& args, const Links* links);
-Partials rows_backward(const Gpu& gpu, const ConvArgs& args, const ConvGradients& grads,
-                       const Links* links, int64_t spare);
+void rows_forward(const Gpu& gpu, const ConvArgs& args);
+Partials rows_backward(const Gpu& gpu, const ConvArgs& args, const ConvGradients& grads);
 
-// Any alignment, width and dilation within this reach. Time is contiguous unless the filter is
-// wide.
-constexpr int kLongestTileReach = 1536;
-void tiles_forward(const Gpu& gpu, const ConvArgs& args, const Links* links);
-Partials tiles_backward(const Gpu& gpu, const ConvArgs& args, const ConvGradients& grads,
-                        const Links* links, int64_t spare);
+// Any alignment, and all but extreme widths and dilations. Time is contiguous unless there are more
+// than kFewLags taps.
+bool tiles_take(const ConvArgs& args, bool linked);
+void tiles_forward(const Gpu& gpu, const ConvArgs& args);
+Partials tiles_backward(const Gpu& gpu, const ConvArgs& args, const ConvGradients& grads);
 
-// Channels are contiguous; any alignment and dilation, at most kLags taps.
-void channel_last_forward(const Gpu& gpu, const ConvArgs& args, const Links* links);
-Partials channel_last_backward(const Gpu& gpu, const ConvArgs& args, const ConvGradients& grads,
-                               const Links* links, int64_t spare);
+// Channels are contiguous; any dilation. At most kMostLags taps, or kFewLags if misaligned.
+bool channel_last_takes(const ConvArgs& args, const Signal& other);
+void channel_last_forward(const Gpu& gpu, const ConvArgs& args);
+Partials channel_last_backward(const Gpu& gpu, const ConvArgs& args, const ConvGradients& grads);
+
+// The same up to this width at any alignment, with no links.
+constexpr int kWidestColumn = 96;
+void columns_forward(const Gpu& gpu, const ConvArgs& args);
+Partials columns_backward(const Gpu& gpu, const ConvArgs& args, const ConvGradients& grads);
 
 // One thread an element, for any call. Backward is complete, with the states and the sums.
 void general_forward(const Gpu& gpu, const ConvArgs& args);
 void general_backward(const Gpu& gpu, const ConvArgs& args, const ConvGradients& grads);
 
 // The ends of each sequence, where states come in. These run after a fast kernel, and overwrite
-// what it wrote there. A head is the tokens that read the initial state.
+// what it wrote there.
 void ends_forward(const Gpu& gpu, const ConvArgs& args, bool redo_heads);
-// At most kLags taps. The heads' sums go to the last head_parts() of the partials.
+// At most kMostLags taps. The heads' sums go to the last head_parts() of the partials.
 void ends_backward(const Gpu& gpu, const ConvArgs& args, const ConvGradients& grads,
                    const Partials& partials);
-int64_t head_parts(const ConvArgs& args);
 
 }  // namespace paddle_ops

@@ -1,7 +1,7 @@
 // How the kernels that run along time share out the rows.
 #pragma once
 
-#include "causal_conv/kernels.cuh"
+#include "causal_conv/links.cuh"
 
 namespace paddle_ops {
 
@@ -21,8 +21,8 @@ struct Pieces {
 
   int64_t parts() const { return count / channels.value; }
 
-  Launch launch(int lanes, size_t shared_bytes = 0) const {
-    const int teams = kThreads / lanes;
+  Launch launch(int lanes, int threads, size_t shared_bytes = 0) const {
+    const int teams = threads / lanes;
     return {dim3(ceil_div(count, teams)), dim3(lanes, teams), shared_bytes};
   }
 };
@@ -38,6 +38,7 @@ inline int rows_per_group(const ConvArgs& args, int64_t wanted, int64_t teams) {
 struct Piece {
   bool exists;  // a team past the last one sees the last piece, but no tokens
   unsigned row, rows, channel, index, part;
+  unsigned rows_done = 0;
   int start;       // in the row
   int begin, end;  // of the row
 
@@ -59,6 +60,18 @@ struct Piece {
     end = exists ? args.length - start : 0;
   }
 
+  // The same piece of the group's next row, or after its last the piece that follows all the row's
+  // teams. It has no tokens if that lies past the row's end.
+  __device__ __forceinline__ Piece next(const Pieces& pieces) const {
+    Piece next = *this;
+    ++next.row;
+    if (++next.rows_done < rows) return next;
+    const int step = pieces.per_row.value * pieces.span;
+    next.row -= rows, next.rows_done = 0;
+    next.start += step, next.begin -= step, next.end -= step;
+    return next;
+  }
+
   // Where time has stride 1.
   template <typename T>
   __device__ __forceinline__ T* in(const Signal& signal) const {
@@ -70,8 +83,17 @@ struct Piece {
   }
 };
 
-// Over the lanes of a team. All five sums go down the tree together, which hides its latency.
-__device__ __forceinline__ Taps team_sum(Taps sums) {
+__device__ __forceinline__ void prefetch_to_l1(const void* at) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(at));
+}
+
+__device__ __forceinline__ void prefetch_to_l2(const void* at) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(at));
+}
+
+// Over the lanes of a team. All the sums go down the tree together, which hides its latency.
+template <int kLags>
+__device__ __forceinline__ Taps<kLags> team_sum(Taps<kLags> sums) {
 #pragma unroll 1
   for (int step = blockDim.x / 2; step > 0; step /= 2) {
     const auto other = [&](float own) { return __shfl_xor_sync(kAllLanes, own, step); };

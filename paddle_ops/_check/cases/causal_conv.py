@@ -115,6 +115,16 @@ CASES = [
     Case("causal_conv1d_fn", partial(fn_arguments, (2, 64, 128))),
     Case("causal_conv1d_fn", partial(fn_arguments, (2, 64, 128), data_format="NLC"), "NLC"),
     Case("causal_conv1d_fn", partial(fn_arguments, (2, 7, 151), **_EVERY_OPTION), "every option"),
+    Case("causal_conv1d_fn", partial(fn_arguments, (2, 7, 152), width=8), "8 taps"),
+    Case(
+        "causal_conv1d_fn", partial(fn_arguments, (2, 7, 151), width=6, **_EVERY_OPTION), "6 taps"
+    ),
+    Case(
+        "causal_conv1d_fn",
+        partial(fn_arguments, (2, 7, 51), width=11, data_format="NLC"),
+        "NLC, 11 taps",
+    ),
+    Case("causal_conv1d_varlen", partial(varlen_arguments, _LENGTHS, 24, width=7), "7 taps"),
     Case("causal_conv1d_varlen", partial(varlen_arguments, _LENGTHS, 24, unused=3)),
     Case("causal_conv1d_varlen_states", partial(states_arguments, _LENGTHS, 24, 4)),
     Case("causal_conv1d_update", partial(update_arguments, (3, 40))),

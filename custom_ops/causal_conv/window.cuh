@@ -1,0 +1,101 @@
+// The convolution of one vector of a row, in both directions.
+#pragma once
+
+#include "causal_conv/pieces.cuh"
+
+namespace paddle_ops {
+
+// Ragged rows start and end inside vectors, which they share with their neighbours.
+enum class Rows { kWhole, kLinked, kRagged };
+
+// Zeroes the elements outside [begin, end).
+template <typename T, int N>
+__device__ __forceinline__ void clip(Packed<T, N>& packed, int begin, int end) {
+  constexpr int kBits = 8 * sizeof(T);
+  const auto below = [](int bits) { return __funnelshift_lc(~0u, 0, max(bits, 0)); };
+  begin = max(begin, 0) * kBits;
+  end = min(end, N) * kBits;
+#pragma unroll
+  for (int i = 0; i < N * kBits / 32; ++i) {
+    packed.words[i] &= below(end - 32 * i) & ~below(begin - 32 * i);
+  }
+}
+
+// N tokens' inputs, with those before them.
+template <typename T, int N, int kLags, Rows kRows>
+struct Window {
+  static constexpr int kHalo = kLags - 1;
+  static constexpr bool kLinked = kRows == Rows::kLinked;
+
+  Packed<T, kLags> before;
+  Packed<T, N> own;
+  Packed<Links, N> links;
+  // All ones, or zero at a row's start. Were `before` zeroed by not loading it, the compiler would
+  // repack its half-used word at once, and so wait for this load before it issues the next.
+  uint32_t keep_before;
+
+  __device__ __forceinline__ static Window at(const T* x, const Links* links, const Piece& piece,
+                                              int offset, bool wanted) {
+    const bool follows = piece.index > 0 || offset > 0;
+    return {load_if<kLags>(wanted, x + (follows ? offset - kLags : offset)),
+            load_if<N>(wanted, x + offset),
+            kLinked ? load_if<N>(wanted, links + offset) : Packed<Links, N>{}, follows ? ~0u : 0u};
+  }
+
+  // Drops what belongs to the neighbouring rows, here and in the matching vectors.
+  template <typename... Others>
+  __device__ __forceinline__ void trim(const Piece& piece, int offset, Others&... others) {
+    const int begin = piece.begin - offset, end = piece.end - offset;
+    if (kRows != Rows::kRagged || (begin <= -kLags && end >= N)) return;
+    clip(before, begin + kLags, kLags);
+    clip(own, begin, end);
+    (clip(others, begin, end), ...);
+  }
+
+  __device__ __forceinline__ bool reads(int i, int lag) const {
+    return !kLinked || reads_back(links.words[i / 4], i % 4 * 8 + lag);
+  }
+
+  // Calls f(i, lag, input) for each tap that counts. Links know the width already.
+  template <typename F>
+  __device__ __forceinline__ void for_each_tap(int width, F&& f) const {
+    Packed<T, kLags> kept = before;
+#pragma unroll
+    for (uint32_t& word : kept.words) word &= keep_before;
+    const auto inputs = Floats<kLags + N>::from(
+        [&](int i) { return i < kLags ? widen(kept)[i] : widen(own)[i - kLags]; });
+#pragma unroll
+    for (int lag = 0; lag < kLags; ++lag) {
+      if (!kLinked && lag > 0 && lag >= width) break;
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        if (reads(i, lag)) f(i, lag, inputs[kLags + i - lag]);
+      }
+    }
+  }
+
+  // Zero for padding.
+  __device__ __forceinline__ Floats<N> convolve(const Taps<kLags>& taps, int width) const {
+    auto z = Floats<N>::from([&](int i) { return reads(i, 0) ? taps.bias : 0.f; });
+    for_each_tap(width, [&](int i, int lag, float input) { z[i] += taps.at[lag] * input; });
+    return z;
+  }
+
+  // The gradient that these tokens' outputs send to inputs −kHalo to N − 1, and to the parameters.
+  __device__ __forceinline__ Floats<kHalo + N> backward(const Filter& filter,
+                                                        const Taps<kLags>& taps,
+                                                        const Packed<T, N>& dy,
+                                                        Taps<kLags>& dtaps) const {
+    Floats<N> dz = widen(dy);
+    if (filter.silu) dz = times_silu_derivative(dz, convolve(taps, filter.width));
+    auto dinput = Floats<kHalo + N>::filled(0);
+    for_each_tap(filter.width, [&](int i, int lag, float input) {
+      dinput[kHalo + i - lag] += taps.at[lag] * dz[i];
+      dtaps.at[lag] += input * dz[i];
+      if (lag == 0) dtaps.bias += dz[i];
+    });
+    return dinput;
+  }
+};
+
+}  // namespace paddle_ops
