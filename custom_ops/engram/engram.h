@@ -108,6 +108,7 @@ void gate_conv_forward_cpu(const GateConvForward& args);
 void gate_conv_forward_gpu(const GateConvForward& args, const Gpu& gpu);
 void gate_conv_backward_cpu(const GateConvBackward& args);
 void gate_conv_backward_gpu(const GateConvBackward& args, const Gpu& gpu);
+void decode_cpu(const Decode& args);
 void decode_gpu(const Decode& args, const Gpu& gpu);
 
 void ngram_hash_cpu(const NgramHash& args);

@@ -1,5 +1,7 @@
 #include "engram/engram_checks.h"
 
+#include <algorithm>
+
 #include "common/checks.h"
 
 namespace paddle_ops {
@@ -7,55 +9,83 @@ namespace {
 
 constexpr int64_t kLongestReach = int64_t{1} << 48;  // far from overflowing any index
 
-// Shape `row` behind axes of any size, which `axes` names.
-void expect_ending(const Operand& tensor, int leading, const Shape& row, const char* axes) {
-  if (!tensor) return;
-  const int rank = leading + row.size();
-  if (tensor.rank() == rank && tensor.dims(leading, rank) == row) return;
-  fail<ValueError>(tensor.name, " must have shape [", axes, ", ", to_text(row).substr(1),
+// Some of a tensor's axes. A call that passes its checks never makes a Shape of them.
+struct Axes {
+  const int64_t *first, *last;
+
+  Axes(const Operand& tensor, int from, int to)
+      : first(tensor.shape.data() + from), last(tensor.shape.data() + to) {}
+
+  Shape shape() const { return {first, last}; }
+
+  // Whether they are all of `tensor`'s axes after the `leading` ones.
+  bool end(const Operand& tensor, int leading = 0) const {
+    return tensor.rank() == leading + (last - first) &&
+           std::equal(first, last, tensor.shape.begin() + leading);
+  }
+};
+
+void expect_axes(const Operand& tensor, const Axes& axes, const char* why) {
+  if (tensor && !axes.end(tensor)) expect_shape(tensor, axes.shape(), why);
+}
+
+// `row` behind axes of any size, which `names` lists.
+void expect_ending(const Operand& tensor, int leading, const Axes& row, const char* names) {
+  if (row.end(tensor, leading)) return;
+  fail<ValueError>(tensor.name, " must have shape [", names, ", ", to_text(row.shape()).substr(1),
                    ", ending like h, but has ", tensor.shape);
 }
 
+void expect_matrix(const Operand& tensor, int64_t rows, int64_t columns, const char* why) {
+  if (tensor.rank() == 2 && tensor.shape[0] == rows && tensor.shape[1] == columns) return;
+  expect_shape(tensor, {rows, columns}, why);
+}
+
 // `row` is [d] or [G, d].
-void check_gate_and_taps(const Call& call, const Operand& h, const Shape& row) {
-  call.required("rms_w_h");
-  expect_parameters(call, {"rms_w_h", "rms_w_k", "rms_w_v", "conv_w"}, h);
-  for (const char* name : {"rms_w_h", "rms_w_k", "rms_w_v"}) {
-    expect_shape(call[name], row,
-                 row.size() == 1 ? "like the last axis of h" : "like the last axes of h");
+void check_gate_and_taps(const Call& call, const Operand& h, const Axes& row,
+                         const Operand& conv_w) {
+  const Operand &w_h = call.required("rms_w_h"), &w_k = call["rms_w_k"], &w_v = call["rms_w_v"];
+  const auto like_h = [&](const Operand* weight) { return !*weight || weight->dtype == h.dtype; };
+  const auto parameters = {&w_h, &w_k, &w_v, &conv_w};
+  if (!std::all_of(parameters.begin(), parameters.end(), like_h)) {
+    expect_parameters(call, {"rms_w_h", "rms_w_k", "rms_w_v", "conv_w"}, h);
+  }
+  const bool branched = row.last - row.first > 1;
+  for (const Operand* weight : {&w_h, &w_k, &w_v}) {
+    expect_axes(*weight, row, branched ? "like the last axes of h" : "like the last axis of h");
   }
   expect_non_negative(call, "epsilon");
   if (call.has("conv_epsilon")) expect_non_negative(call, "conv_epsilon");
   call.choice("gate", {"sigmoid", "signed_sqrt"});
   expect_at_least(call, "dilation", 1);
 
-  const Operand& conv_w = call["conv_w"];
-  if (!conv_w != !call["rms_w_v"]) {
+  if (!conv_w != !w_v) {
     fail<ValueError>("conv_w and rms_w_v must both be given or both be None, but only ",
                      conv_w ? "conv_w" : "rms_w_v", " is given");
   }
   if (!conv_w) return;
   expect_ending(conv_w, 1, row, "W");
-  if (conv_w.dim(0) == 0)
+  if (conv_w.shape[0] == 0) {
     fail<ValueError>("conv_w must have at least one tap, but has shape ", conv_w.shape);
-  const int64_t most = kLongestReach / std::max<int64_t>(conv_w.dim(0), 1);
+  }
+  const int64_t most = kLongestReach / std::max<int64_t>(conv_w.shape[0], 1);
   if (call.integer("dilation") > most) {
     fail<ValueError>("dilation must be at most ", most, ", but is ", call.integer("dilation"));
   }
 }
 
-void check_state(const Operand& state, const Operand& h, const Shape& row) {
+void check_state(const Operand& state, const Operand& h, const Axes& row) {
   if (!state) return;
   expect_dtype(state, h.dtype, "like h");
   expect_ending(state, 2, row, "B, rows");
-  if (state.dim(0) != h.dim(0)) {
-    fail<ValueError>(state.name, " must have a batch of ", h.dim(0), ", like h, but has shape ",
+  if (state.shape[0] != h.shape[0]) {
+    fail<ValueError>(state.name, " must have a batch of ", h.shape[0], ", like h, but has shape ",
                      state.shape);
   }
 }
 
-void refuse_without_convolution(const Call& call, const char* name, bool given) {
-  if (given && !call["conv_w"]) fail<ValueError>(name, " needs a convolution, but conv_w is None");
+[[noreturn]] void refuse_without_convolution(const char* what) {
+  fail<ValueError>(what, " needs a convolution, but conv_w is None");
 }
 
 }  // namespace
@@ -72,25 +102,33 @@ void check_gate_conv(const Call& call) {
   expect_dtype(k, h.dtype, "like h");
   expect_dtype(v, h.dtype, "like h");
   expect_shape(k, h.shape, "like h");
-  expect_shape(v, {h.dim(0), h.dim(1), h.dim(-1)},
-               h.rank() == 3 ? "like h" : "like one branch of h");
-  const Shape row = h.dims(2, h.rank());
-  check_gate_and_taps(call, h, row);
-  expect_index(call["seq_idx"]);
-  expect_shape(call["seq_idx"], h.dims(0, 2), "like the first two axes of h");
+  if (h.rank() == 3) {
+    expect_shape(v, h.shape, "like h");
+  } else {
+    expect_shape(v, {h.shape[0], h.shape[1], h.shape[3]}, "like one branch of h");
+  }
+  const Operand &conv_w = call["conv_w"], &seq_idx = call["seq_idx"];
+  const Axes row(h, 2, h.rank());
+  check_gate_and_taps(call, h, row, conv_w);
+  expect_index(seq_idx);
+  expect_axes(seq_idx, {h, 0, 2}, "like the first two axes of h");
 
-  refuse_without_convolution(call, "initial_state", static_cast<bool>(call["initial_state"]));
-  refuse_without_convolution(call, "return_state", call.flag("return_state"));
-  refuse_without_convolution(call, "return_saved", call.flag("return_saved"));
-  if (call.flag("return_state") && call.flag("return_saved")) {
+  const Operand& state = call["initial_state"];
+  const bool returns_state = call.flag("return_state"), returns_saved = call.flag("return_saved");
+  if (!conv_w) {
+    if (state) refuse_without_convolution("initial_state");
+    if (returns_state) refuse_without_convolution("return_state");
+    if (returns_saved) refuse_without_convolution("return_saved");
+  }
+  if (returns_state && returns_saved) {
     fail<ValueError>("at most one of return_state and return_saved may be set, but both are");
   }
-  check_state(call["initial_state"], h, row);
+  check_state(state, h, row);
 }
 
 void check_gate_conv_backward(const Call& call) {
   check_gate_conv(call);
-  refuse_without_convolution(call, "a backward call from saved tensors", true);
+  if (!call["conv_w"]) refuse_without_convolution("a backward call from saved tensors");
   const Operand& h = call["h"];
   call.required("dy");
   for (const char* name : {"dy", "vhat"}) {
@@ -99,7 +137,7 @@ void check_gate_conv_backward(const Call& call) {
   }
   for (const char* name : {"alpha", "rrms_h", "rrms_k", "rrms_v"}) {
     expect_dtype(call.required(name), accumulator_of(h.dtype), "as the forward call returns it");
-    expect_shape(call[name], h.dims(0, h.rank() - 1), "like h without its last axis");
+    expect_axes(call[name], {h, 0, h.rank() - 1}, "like h without its last axis");
   }
 }
 
@@ -108,21 +146,21 @@ void check_decode(const Call& call) {
   expect_float(e);
   expect_rank(e, 2, 2, "[B, d_mem]");
   expect_rank(h, 2, 3, "[B, d] or [B, G, d]");
-  for (const char* name : {"h", "conv_state", "w_k", "w_v"}) {
-    expect_dtype(call.required(name), e.dtype, "like e");
-  }
+  const Operand& state = call.required("conv_state");
+  const Operand &w_k = call.required("w_k"), &w_v = call.required("w_v");
+  for (const Operand* other : {&h, &state, &w_k, &w_v}) expect_dtype(*other, e.dtype, "like e");
   if (h.dim(0) != e.dim(0)) {
     fail<ValueError>("h must have a batch of ", e.dim(0), ", like e, but has shape ", h.shape);
   }
-  const Shape row = h.dims(1, h.rank());
-  expect_shape(call["w_k"], {e.dim(1), product(row)}, "from e to all branches of h");
-  expect_shape(call["w_v"], {e.dim(1), h.dim(-1)}, "from e to one branch of h");
-  call.required("conv_w");
-  check_gate_and_taps(call, h, row);
-  check_state(call["conv_state"], h, row);
+  const int64_t width = h.shape.back(), channels = h.rank() == 3 ? h.shape[1] * width : width;
+  expect_matrix(w_k, e.shape[1], channels, "from e to all branches of h");
+  expect_matrix(w_v, e.shape[1], width, "from e to one branch of h");
+  const Axes row(h, 1, h.rank());
+  check_gate_and_taps(call, h, row, call.required("conv_w"));
+  check_state(state, h, row);
 
   if (!call.has("max_conv_len")) return;
-  const int64_t rows = call.integer("max_conv_len"), given = call["conv_state"].dim(1);
+  const int64_t rows = call.integer("max_conv_len"), given = state.shape[1];
   if (rows < reach_of(call) || rows < given) {
     fail<ValueError>("max_conv_len must be at least (W - 1) * dilation = ", reach_of(call),
                      " and the ", given, " rows of conv_state, but is ", rows);

@@ -1,6 +1,5 @@
 // From Engram's tensors and options to its launchers.
 
-#include "common/cpu/convert.h"
 #include "engram/engram.h"
 #include "engram/engram_checks.h"
 
@@ -21,49 +20,50 @@ Rows rows_of(Call& call, const Operand& tensor, int64_t branches, int64_t width)
   return {rows, rows.strides[0], branches > 1 ? rows.strides[1] : 0, (rows + span).data};
 }
 
-Buffer packed(Call& call, const char* name) {
-  const Operand& tensor = call[name];
+Buffer packed(Call& call, const Operand& tensor) {
   if (!tensor || tensor.is_contiguous()) return tensor;
   return call.contiguous(tensor);
 }
 
 // What decoding shares with whole sequences. h has `token_axes` axes in front of its branches.
-void describe_gate_and_taps(GateConv& args, Call& call, int token_axes, const char* state) {
-  const Operand& h = call["h"];
-  args.batch = h.dim(0);
-  args.length = token_axes == 2 ? h.dim(1) : 1;
-  args.branches = h.rank() > token_axes + 1 ? h.dim(-2) : 1;
-  args.width = h.dim(-1);
-  args.taps = call["conv_w"] ? call["conv_w"].dim(0) : 0;
+void describe_gate_and_taps(GateConv& args, Call& call, int token_axes, const Operand& state) {
+  const Operand &h = call["h"], &w_k = call["rms_w_k"], &conv_w = call["conv_w"];
+  args.batch = h.shape[0];
+  args.length = token_axes == 2 ? h.shape[1] : 1;
+  args.branches = h.rank() > token_axes + 1 ? h.shape[token_axes] : 1;
+  args.width = h.shape.back();
+  args.taps = conv_w ? conv_w.shape[0] : 0;
   args.dilation = call.integer("dilation");
   args.epsilon = call.number("epsilon");
   args.conv_epsilon = call.number("conv_epsilon", args.epsilon);
-  args.signed_sqrt = call.text("gate") == "signed_sqrt";
+  args.signed_sqrt = call.text("gate") == std::string_view("signed_sqrt");
   args.h = rows_of(call, h, args.branches, args.width);
-  args.w_h = packed(call, "rms_w_h");
-  args.w_k = call["rms_w_k"] ? packed(call, "rms_w_k") : args.w_h;
-  args.w_v = packed(call, "rms_w_v");
-  args.conv_w = packed(call, "conv_w");
+  args.w_h = packed(call, call["rms_w_h"]);
+  args.w_k = w_k ? packed(call, w_k) : args.w_h;
+  args.w_v = packed(call, call["rms_w_v"]);
+  args.conv_w = packed(call, conv_w);
   args.initial_state = packed(call, state);
-  args.initial_rows = args.initial_state ? call[state].dim(1) : 0;
+  args.initial_rows = args.initial_state ? state.shape[1] : 0;
 }
 
 void describe_sequences(GateConv& args, Call& call) {
-  describe_gate_and_taps(args, call, 2, "initial_state");
+  describe_gate_and_taps(args, call, 2, call["initial_state"]);
   args.k = rows_of(call, call["k"], args.branches, args.width);
   args.v = rows_of(call, call["v"], 1, args.width);
-  args.seq_idx = packed(call, "seq_idx");
-  args.alpha = packed(call, "alpha");
-  args.rrms_h = packed(call, "rrms_h");
-  args.rrms_k = packed(call, "rrms_k");
-  args.rrms_v = packed(call, "rrms_v");
+  args.seq_idx = packed(call, call["seq_idx"]);
+  args.alpha = packed(call, call["alpha"]);
+  if (!args.alpha) return;
+  args.rrms_h = packed(call, call["rrms_h"]);
+  args.rrms_k = packed(call, call["rrms_k"]);
+  args.rrms_v = packed(call, call["rrms_v"]);
 }
 
 void declare_gate_conv(Call& call) {
   const Operand& h = call["h"];
   call.declare("y", h.shape, h.dtype);
-  if (call.flag("return_saved")) call.declare("vhat", h.shape, h.dtype);
-  if (call.flag("return_saved") || call.records()) {
+  const bool returns_saved = call.flag("return_saved");
+  if (returns_saved) call.declare("vhat", h.shape, h.dtype);
+  if (returns_saved || call.records()) {
     const Shape shape = h.dims(0, h.rank() - 1);
     for (const char* name : kStatistics) call.declare(name, shape, accumulator_of(h.dtype));
   }
@@ -136,51 +136,34 @@ void run_backward(Call& call) {
 void declare_decode(Call& call) {
   const Operand &h = call["h"], &state = call["conv_state"];
   call.declare("y", h.shape, h.dtype);
-  Shape shape = state.shape;
+  int64_t rows = state.shape[1];
   if (call.has("max_conv_len")) {
-    shape[1] = call.integer("max_conv_len");
-  } else if (shape[1] >= 0) {
-    shape[1] = reach_of(call) < 0 ? -1 : std::max(shape[1], reach_of(call));
+    rows = call.integer("max_conv_len");
+  } else if (rows >= 0) {
+    const int64_t reach = reach_of(call);
+    rows = reach < 0 ? -1 : std::max(rows, reach);
   }
+  if (rows == state.shape[1]) return call.declare("new_state", state.shape, h.dtype);
+  Shape shape = state.shape;
+  shape[1] = rows;
   call.declare("new_state", shape, h.dtype);
 }
 
-// Contiguous, and in the dtype of arithmetic.
-Operand widened_on_cpu(Call& call, const Operand& tensor) {
-  const Operand narrow = call.contiguous(tensor);
-  if (narrow.dtype == accumulator_of(narrow.dtype)) return narrow;
-  const Operand wide = call.temporary(tensor.shape, DType::kFloat32);
-  widen(wide.as<float>(), narrow, narrow.numel());
-  return wide;
-}
-
-void decode_on_cpu(Decode& args, Call& call) {
-  const Operand e = widened_on_cpu(call, call["e"]);
-  const auto project = [&](const Operand& matrix, int64_t branches) {
-    const Operand result = call.temporary({args.batch, matrix.dim(1)}, e.dtype);
-    e.data ? call.cpu_matmul(result, e, widened_on_cpu(call, matrix), false, false)
-           : call.zero(result);
-    return rows_of(call, result, branches, args.width);
-  };
-  args.k = project(call["w_k"], args.branches);
-  args.v = project(call["w_v"], 1);
-  gate_conv_forward_cpu(args);
-}
-
 void run_decode(Call& call) {
-  if (!call["y"].data) return;
+  const Operand &y = call["y"], &new_state = call["new_state"], &e = call["e"];
+  if (!y.data) return;
   Decode args;
-  describe_gate_and_taps(args, call, 1, "conv_state");
-  args.y = call["y"];
-  args.final_state = call["new_state"];
-  args.final_rows = call["new_state"].dim(1);
+  describe_gate_and_taps(args, call, 1, call["conv_state"]);
+  args.y = y;
+  args.final_state = new_state;
+  args.final_rows = new_state.shape[1];
+  args.memory_width = e.shape[1];
+  args.e = rows_of(call, e, 1, args.memory_width);
+  args.k_matrix = rows_of(call, call["w_k"], args.branches, args.width);
+  args.v_matrix = rows_of(call, call["w_v"], 1, args.width);
   if (!call.on_gpu()) {
-    decode_on_cpu(args, call);
+    decode_cpu(args);
   } else if constexpr (kWithCuda) {
-    args.memory_width = call["e"].dim(1);
-    args.e = rows_of(call, call["e"], 1, args.memory_width);
-    args.k_matrix = rows_of(call, call["w_k"], args.branches, args.width);
-    args.v_matrix = rows_of(call, call["w_v"], 1, args.width);
     decode_gpu(args, call.gpu());
   }
 }
@@ -198,11 +181,11 @@ void run_hash(Call& call) {
   args.batch = call["token_ids"].dim(0), args.length = call["token_ids"].dim(1);
   args.orders = call["table_sizes"].dim(0), args.heads = call["table_sizes"].dim(1);
   args.pad_id = call.integer("pad_id");
-  args.token_ids = packed(call, "token_ids");
-  args.seq_idx = packed(call, "seq_idx");
-  args.history = packed(call, "history");
-  args.multipliers = packed(call, "multipliers").as<int64_t>();
-  args.table_sizes = packed(call, "table_sizes").as<int64_t>();
+  args.token_ids = packed(call, call["token_ids"]);
+  args.seq_idx = packed(call, call["seq_idx"]);
+  args.history = packed(call, call["history"]);
+  args.multipliers = packed(call, call["multipliers"]).as<int64_t>();
+  args.table_sizes = packed(call, call["table_sizes"]).as<int64_t>();
   args.rows = call["rows"].as<int64_t>();
   if (!call.on_gpu()) {
     const int64_t least =
