@@ -2,17 +2,16 @@
 // the product at the start of its own shared memory.
 #pragma once
 
-#include "common/cuda/async_copy.cuh"
 #include "common/cuda/reduce.cuh"
 
 namespace paddle_ops {
 
 constexpr int kTileWarps = 8;
 constexpr int kTileThreads = kTileWarps * kWarpSize;
-constexpr int kTileRows = 16;     // of the batch
-constexpr int kTileColumns = 32;  // few, so that d = 2,560 has a tile for every SM
+constexpr int kTileRows = 16;  // of the batch
 
-using TileShare = float[kTileRows][kTileColumns + 4];
+template <int kColumns>
+using TileShare = float[kTileRows][kColumns + 4];
 
 // rows × depth of e, times depth × columns of a matrix.
 template <typename T>
@@ -37,125 +36,114 @@ __device__ void mma(float (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2
 #undef PADDLE_OPS_MMA
 }
 
-// For 16-bit operands whose rows are aligned. Construction starts the copies.
-template <typename T>
+// For 16-bit operands whose rows are aligned. They go from memory straight into mma's fragments,
+// which is possible because the order of the columns, and of the terms of a sum, is ours to choose.
+// A lane takes N columns.
+template <typename T, int N>
 class MmaProduct {
  public:
-  static constexpr int kStages = 2;
-  static constexpr int kDepth = 64;  // so that e, which every block reads, comes in whole lines
-  static constexpr int kMatrixBytes = kDepth * kTileColumns * 2;
-  static constexpr int kStageBytes = kMatrixBytes + kTileRows * kDepth * 2;
-  static constexpr int kWarpBytes = kStages * kStageBytes;
+  static constexpr bool kAligned = true;
+  static constexpr int kColumns = 8 * N;
+  static constexpr int kWarpBytes = sizeof(TileShare<kColumns>);
 
-  __device__ MmaProduct(const TileProduct<T>& tile, char* shared) : tile_(tile), shared_(shared) {
-    const int start = threadIdx.x / kWarpSize * kDepth;
-    matrix_ = tile.matrix + (start + lane() / 4) * tile.matrix_stride + lane() % 4 * 8;
-    e_ = tile.e + lane() / 8 * tile.e_stride + start + lane() % 8 * 8;
-    unfetched_ = tile.depth - start;
+  __device__ static void multiply(const TileProduct<T>& tile, char* shared) {
+    const int lane = threadIdx.x % kWarpSize, group = lane / 4;
+    float products[2][N / 2][4] = {};  // [half of the rows][pair of columns]
 #pragma unroll 1
-    for (int stage = 0; stage < kStages; ++stage) fetch(shared + stage * kStageBytes);
-  }
-
-  // The matrix is mma's first operand, transposed, so that a batch of 8 fills its second.
-  __device__ void finish() {
-    const int row = lane() % 8 + lane() / 16 * 8, chunk = lane() / 8 % 2;
-    float products[2][2][4] = {};  // [half of the columns][half of the rows]
-#pragma unroll 1
-    for (unsigned step = 0; unfetched_ + kStages * kStep > 0; ++step) {
-      char* stage = shared_ + step % kStages * kStageBytes;
-      wait_for_copies<kStages - 1>();
-      __syncwarp();
+    for (int64_t start = 0; start < tile.depth; start += kInFlight * kStep) {
+      Slice slices[kInFlight];
 #pragma unroll
-      for (int at = 0; at < kDepth; at += 16) {
-        uint32_t a[2][4], b[4];
-        load_fragments<true>(a[0], stage + matrix_offset(at + row, chunk));
-        load_fragments<true>(a[1], stage + matrix_offset(at + row, 2 + chunk));
-        load_fragments<false>(b, stage + e_offset(row, at / 8 + chunk));
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          mma<T>(products[i / 2][i % 2], a[i / 2], {b[i % 2 * 2], b[i % 2 * 2 + 1]});
-        }
+      for (int i = 0; i < kInFlight; ++i) {
+        const int first = i * kStep + threadIdx.x / kWarpSize * 4 * kDepth + lane % 4 * kDepth;
+        slices[i].fetch(tile, start + first, group);
       }
-      __syncwarp();
-      fetch(stage);
-    }
-    __syncwarp();
-    TileShare& share = *reinterpret_cast<TileShare*>(shared_);
 #pragma unroll
-    for (int i = 0; i < 16; ++i) {
-      const int columns = i / 8, rows = i / 4 % 2, element = i % 4;
-      share[8 * rows + 2 * (lane() % 4) + element % 2]
-           [16 * columns + element / 2 * 8 + lane() / 4] = products[columns][rows][element];
+      for (const Slice& slice : slices) slice.add_to(products);
+    }
+    auto& share = *reinterpret_cast<TileShare<kColumns>*>(shared);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int row = i / 2 * 8 + lane % 4 * 2 + i % 2;
+      const auto columns =
+          Floats<N>::from([&](int j) { return products[i / 2][j / 2][j % 2 * 2 + i % 2]; });
+      if (row < tile.rows) store(&share[row][group * N], narrow<float>(columns));
     }
   }
 
  private:
-  static constexpr int kStep = kTileWarps * kDepth;
+  static constexpr int kDepth = 8, kStep = kTileWarps * 4 * kDepth;
+  static constexpr int kInFlight = 8 / N;  // more took longer
 
-  __device__ static int lane() { return threadIdx.x % kWarpSize; }
+  // A lane's kDepth terms: of its columns of the matrix, and of two rows of e.
+  struct Slice {
+    Packed<T, N> matrix[kDepth] = {};
+    Packed<T, kDepth> e[2] = {};
 
-  // Of a 16-byte chunk, swizzled so that eight rows' chunks lie in different banks.
-  __device__ static int matrix_offset(int row, int chunk) {
-    return 64 * row + 16 * (chunk ^ row / 2 % 4);
-  }
-  __device__ static int e_offset(int row, int chunk) {
-    return kMatrixBytes + 128 * row + 16 * (chunk ^ row % 8);
-  }
-
-  template <bool kTransposed>
-  __device__ static void load_fragments(uint32_t (&to)[4], const char* row) {
-#define PADDLE_OPS_LDMATRIX(option)                                                         \
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4" option ".shared.b16 {%0, %1, %2, %3}, [%4];" \
-               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])                         \
-               : "r"(shared_address(row))                                                   \
-               : "memory")
-    if constexpr (kTransposed) {
-      PADDLE_OPS_LDMATRIX(".trans");
-    } else {
-      PADDLE_OPS_LDMATRIX("");
-    }
-#undef PADDLE_OPS_LDMATRIX
-  }
-
-  // What lies outside the tile arrives as zeros.
-  __device__ void fetch(char* stage) {
-    if (unfetched_ > 0) {
-      const int depth = min(unfetched_, int64_t{kDepth});
-      const int matrix_rows = lane() % 4 * 8 < tile_.columns ? depth : 0;
-      const T* from = matrix_;
+    // What lies outside the tile stays zero.
+    __device__ void fetch(const TileProduct<T>& tile, int64_t first, int group) {
+      const bool exists = first < tile.depth;
+      const T* from = tile.matrix + first * tile.matrix_stride + group * N;
 #pragma unroll
-      for (int i = 0; i < kDepth; i += 8, from += 8 * tile_.matrix_stride) {
-        const int row = i + lane() / 4;
-        copy_async(stage + matrix_offset(lane() / 4, lane() % 4) + 64 * i, from, row < matrix_rows);
+      for (int i = 0; i < kDepth; ++i, from += tile.matrix_stride) {
+        stream(matrix[i], from, exists && group * N < tile.columns);
       }
-      // Rows beyond the batch are left as they are: their results go unused.
-#pragma unroll 1
-      for (int row = lane() / 8, i = 0; row < tile_.rows; row += 4, i += 4) {
-        copy_async(stage + e_offset(row, lane() % 8), e_ + i * tile_.e_stride,
-                   lane() % 8 * 8 < depth);
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const int row = 8 * i + group;
+        stream(e[i], tile.e + row * tile.e_stride + first, exists && row < tile.rows);
       }
     }
-    commit_copies();
-    matrix_ += kStep * tile_.matrix_stride, e_ += kStep, unfetched_ -= kStep;
+
+    // The matrix is mma's first operand, transposed, so that a batch of 8 fills its second.
+    __device__ void add_to(float (&products)[2][N / 2][4]) const {
+#pragma unroll
+      for (int term = 0; term < kDepth; term += 4) {
+#pragma unroll
+        for (int pair = 0; pair < N / 2; ++pair) {
+          uint32_t a[4];
+#pragma unroll
+          for (int i = 0; i < 4; ++i) {
+            const Packed<T, N>* rows = matrix + term + i / 2 * 2;
+            a[i] = __byte_perm(rows[0].words[pair], rows[1].words[pair], i % 2 ? 0x7632 : 0x5410);
+          }
+#pragma unroll
+          for (int i = 0; i < 2; ++i) {
+            mma<T>(products[i][pair], a, {e[i].words[term / 2], e[i].words[term / 2 + 1]});
+          }
+        }
+      }
+    }
+  };
+
+  // These also bring the rest of 256 bytes to L2, for the neighbouring tiles.
+  __device__ static void stream(Packed<T, 8>& to, const T* from, bool wanted) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %5, 0;"
+        " @p ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4]; }"
+        : "+r"(to.words[0]), "+r"(to.words[1]), "+r"(to.words[2]), "+r"(to.words[3])
+        : "l"(from), "r"(int{wanted}));
   }
 
-  const TileProduct<T>& tile_;
-  char* shared_;
-  const T *matrix_, *e_;  // this lane's chunks of the next fetch
-  int64_t unfetched_;     // depth from there on
+  __device__ static void stream(Packed<T, 4>& to, const T* from, bool wanted) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %3, 0;"
+        " @p ld.global.nc.L1::no_allocate.L2::256B.v2.u32 {%0, %1}, [%2]; }"
+        : "+r"(to.words[0]), "+r"(to.words[1])
+        : "l"(from), "r"(int{wanted}));
+  }
 };
 
 // For float32 and unaligned operands. A lane takes a column, and 32 rows of the matrix at a time.
 template <typename T>
 struct FmaProduct {
-  static constexpr int kWarpBytes = sizeof(TileShare) + kTileRows * kWarpSize * sizeof(float);
+  static constexpr bool kAligned = false;
+  static constexpr int kColumns = kWarpSize;
+  using Share = TileShare<kColumns>;
+  static constexpr int kWarpBytes = sizeof(Share) + kTileRows * kWarpSize * sizeof(float);
 
-  const TileProduct<T>& tile;
-  char* shared;
-
-  __device__ void finish() const {
-    TileShare& share = *reinterpret_cast<TileShare*>(shared);
-    auto* staged = reinterpret_cast<float (*)[kWarpSize]>(shared + sizeof(TileShare));
+  __device__ static void multiply(const TileProduct<T>& tile, char* shared) {
+    Share& share = *reinterpret_cast<Share*>(shared);
+    auto* staged = reinterpret_cast<float (*)[kWarpSize]>(shared + sizeof(Share));
     const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
     for (int row = 0; row < tile.rows; ++row) share[row][lane] = 0;
     for (int64_t start = warp * kWarpSize; start < tile.depth; start += kTileThreads) {
