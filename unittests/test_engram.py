@@ -73,7 +73,7 @@ class Values(OperatorTest):
         row = pick((width,), (1, width), (2, width), (3, width), (5, width), (9, width))
         shape = (pick(2, 1, 3), data.draw(st.integers(1, 24)), *row)
         options = {
-            "taps": pick(4, 0, 1, 2, 3, 5, 8, 9),
+            "taps": pick(4, 0, 1, 2, 3, 5, 6, 8, 9),
             "dilation": pick(1, 2, 3, 5, 30),
             "gate": pick("sigmoid", "signed_sqrt"),
             "tied": pick(True, False),
@@ -96,12 +96,26 @@ class Values(OperatorTest):
     def test_wide_rows(self):
         """On a GPU these take one block, a cluster, and two passes."""
         shapes = [(1, 9, 4096), (1, 9, 8192), (1, 7, 8191), (1, 6, 3, 3001), (1, 5, 70000)]
+        shapes += [(1, 9, 4, 768), (1, 9, 6141)]  # full blocks, which have no warp that only adds
         for place, shape in itertools.product(PLACES, shapes):
             for path in [contextlib.nullcontext] + [portable_gpu_path] * (place == "gpu"):
                 with path():
                     self.check(shape, place, "bfloat16", packed=True, dilation=2)
         for place in PLACES:
             self.check((1, 19, 4096), place, taps=8, packed=True)
+
+    def test_every_number_of_branches(self):
+        """On a GPU they share a warp, evenly or not, and the wider row takes several blocks."""
+        dtypes = itertools.cycle(("bfloat16", "float32", "float16"))
+        for branches, width in itertools.product(range(2, 9), (1416, 203)):
+            dtype, taps = next(dtypes), 4 + branches % 4 * (width % 8 == 0)
+            for place in PLACES:
+                self.check((1, 11, branches, width), place, dtype, taps=taps, packed=True)
+
+    def test_every_misalignment(self):
+        """Successive rows start at each offset from a 16-byte boundary, and fill whole warps."""
+        for place, dtype in self.each_place_and_dtype():
+            self.check((1, 17, 513), place, dtype, return_saved=True)
 
     def test_more_rows_than_a_grid_has(self):
         for place in PLACES:
@@ -172,6 +186,27 @@ class Values(OperatorTest):
             self.assert_same_bits(
                 *(engram_gate_conv(**{**arguments, "h": h}) for h in (spread, copied))
             )
+
+    def test_odd_row_expanded_over_tokens(self):
+        for place in self.each_place():
+            arguments = tensors((1, 9, 261), place)
+            row, dy = arguments["v"].detach()[0, 0].clone(), arguments["k"].detach()
+            spread = paddle.as_strided(row, [1, 9, 261], [0, 0, 1])
+            copied = paddle.stack([row] * 9).unsqueeze(0)
+            outcomes = [
+                results_and_gradients({**arguments, "h": h}, dy, "kv") for h in (spread, copied)
+            ]
+            for first, second in zip(*outcomes):
+                self.assert_same_bits(first, second)
+
+    def test_nan_stays_in_its_branch(self):
+        """The row leaves some warps of a GPU's blocks with no columns."""
+        for place in self.each_place():
+            arguments = gate_conv_arguments((1, 6, 4, 1064), Draw("bfloat16"))
+            arguments["h"].values[:, :, 0] = np.nan
+            given = materialise(arguments, place)
+            for found in results_and_gradients(given, given["k"].detach(), "hk"):
+                self.assertTrue(np.isfinite(to_numpy(found)[:, :, 1:]).all())
 
     def test_zero_rows_and_zero_scores(self):
         for place, gate in itertools.product(PLACES, ("sigmoid", "signed_sqrt")):

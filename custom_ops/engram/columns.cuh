@@ -19,15 +19,19 @@ struct Columns {
   int segment;  // its first column
   int count;    // of the segment's columns that exist
   int left;     // how many of those lie at or after this thread's first
+  int chunks;   // of 16 bytes, that it copies of an unaligned row
 
-  __device__ Columns(const GateConv& args, int lanes)
-      : lanes(lanes), lane(threadIdx.x & (lanes - 1)) {
-    const int warp = (blockIdx.x * blockDim.x + threadIdx.x) / kWarpSize;
-    branch = (blockIdx.y * kWarpSize + threadIdx.x % kWarpSize) / lanes;
+  __device__ Columns(const GateConv& args, const Sweep& sweep, int lanes)
+      : lanes(lanes), lane(threadIdx.x % kWarpSize % lanes) {
+    const int warp = blockIdx.x * sweep.warps + threadIdx.x / kWarpSize;
+    branch = blockIdx.y + threadIdx.x % kWarpSize / lanes;
     segment = warp * lanes * N;
     count = min(max(static_cast<int>(args.width) - segment, 0), lanes * N);
-    if (count == 0 || branch >= args.branches) branch = segment = count = 0;
+    if (branch >= args.branches) branch = count = 0;
+    if (count == 0) segment = 0;
     left = pinned(count - (first() - segment));
+    const int covering = count > 0 ? ceil_div(count + N - 1, N) : 0;
+    if constexpr (!kAligned) chunks = pinned(min(covering - lane, lane == lanes - 1 ? 2 : 1));
   }
 
   // Element i of a thread is in column first() + apart(i).
@@ -43,20 +47,28 @@ struct Columns {
         [&](int i) { return widen(has(i) ? load<1>(from + apart(i)) : Packed<Element, 1>{})[0]; });
   }
 
-  template <typename Element>
-  __device__ void write(Element* to, const Floats<N>& values, bool wanted = true) const {
-    const Packed<Element, N> packed = narrow<Element>(values);
+  template <typename Element, int M>
+  __device__ void write(Element* to, const Floats<M>& values, bool wanted = true) const {
+    const Packed<Element, M> packed = narrow<Element>(values);
     if constexpr (kAligned) {
       if (wanted && has(0)) store(to, packed);
     } else {
-      const auto elements = bit_cast<std::array<Packed<Element, 1>, N>>(packed);
+      const auto elements = bit_cast<std::array<Packed<Element, 1>, M>>(packed);
 #pragma unroll
-      for (int i = 0; i < N; ++i) {
+      for (int i = 0; i < M; ++i) {
         if (wanted && has(i)) store(to + apart(i), elements[i]);
       }
     }
   }
 };
+
+// first + token·stride in one instruction, which the compiler does not find for itself.
+template <typename T>
+__device__ T* row_of(T* first, int token, int stride) {
+  asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(first) : "r"(token * int{sizeof(T)}), "r"(stride));
+  __builtin_assume(__isGlobal(first));
+  return first;
+}
 
 // A contiguous [B·T, width] result, which may be absent.
 template <typename T, bool kAligned>
@@ -64,31 +76,60 @@ class Output {
  public:
   // The thread writes from column `start` + columns.first() on, or nothing if `start` is negative.
   __device__ Output(Buffer to, int width, int start, const Columns<T, kAligned>& columns)
-      : columns_(columns), first_(to.as<char>()), token_bytes_(width * sizeof(T)) {
+      : columns_(columns), width_(width) {
     const bool wanted = to && start >= 0 && columns.has(0);
-    offset_ = pinned(wanted ? (start + columns.first()) * int{sizeof(T)} : -1);
+    first_ = pinned(wanted ? to.as<T>() + start + columns.first() : nullptr);
   }
 
   // For a result shaped like h.
   __device__ Output(Buffer to, const GateConv& args, const Columns<T, kAligned>& columns)
       : Output(to, args.channels(), columns.branch * args.width, columns) {}
 
+  __device__ bool writes() const { return first_; }
+
   template <int N>
   __device__ void write(int token, const Floats<N>& values, bool wanted = true) const {
-    T* to = reinterpret_cast<T*>(first_ + int64_t{token} * token_bytes_ + unsigned(offset_));
+    T* to = row_of(first_, token, width_);
     if constexpr (kAligned) {
       const auto packed = narrow<T>(values);
-      if (wanted && offset_ >= 0) store(to, packed);
+      if (wanted && writes()) store(to, packed);
     } else {
-      columns_.write(to, values, wanted && offset_ >= 0);
+      columns_.write(to, values, wanted && writes());
     }
   }
 
+  // The same for a whole warp, given its chunks of a spare row. Unaligned elements pass through
+  // that row, and all but those at a segment's ends leave as vectors.
+  template <int N>
+  __device__ void write_through(T* chunk, int token, const Floats<N>& values,
+                                bool wanted = true) const {
+    if constexpr (kAligned) return write(token, values, wanted);
+    const int lane = columns_.lane, lanes = columns_.lanes;
+    const bool whole = __all_sync(kAllLanes, columns_.has(N - 1) || columns_.count == 0);
+    if (!wanted || !whole || lanes < N) {
+      write(token, values, wanted);
+      return __syncwarp();  // without which ptxas no longer trusts the warp to stay together
+    }
+    const auto elements = bit_cast<std::array<Packed<T, 1>, N>>(narrow<T>(values));
+    T* const to = row_of(first_, token, width_);
+    const int shift = (unsigned(reinterpret_cast<uintptr_t>(to)) / unsigned(sizeof(T)) - lane) % N;
+    const int to_chunk = (N - 1) * lane - shift;  // from the thread's first column
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      if (writes()) store(chunk - to_chunk + i * lanes, elements[i]);
+    }
+    __syncwarp();
+    if (writes() && lane < N - shift) store(to, elements[0]);
+    if (writes() && lane >= lanes - shift) store(to + (N - 1) * lanes, elements[N - 1]);
+    if (writes() && lane > 0) store(to + to_chunk, load<N>(chunk));
+    __syncwarp();
+  }
+
  private:
-  const Columns<T, kAligned>& columns_;
-  char* first_;
-  int token_bytes_;
-  int offset_;  // in bytes; negative if this thread writes nothing
+  Columns<T, kAligned> columns_;
+  int width_;
+  T* first_;  // null if this thread writes nothing
 };
 
 // total += a·b, unless `counts` is zero: then not even a NaN gets through.
@@ -134,7 +175,8 @@ struct Parameters {
 template <typename T, bool kAligned>
 __device__ char* first_slot(char* shared, int rows, const Columns<T, kAligned>& columns) {
   const int lane = threadIdx.x % kWarpSize, chunk = kAligned ? lane : lane + lane / columns.lanes;
-  return shared + pinned(threadIdx.x / kWarpSize * rows * ring_row_bytes(kAligned) + 16 * chunk);
+  const int offset = threadIdx.x / kWarpSize * rows * ring_row_bytes(kAligned) + 16 * chunk;
+  return static_cast<char*>(__cvta_shared_to_generic(pinned(shared_address(shared) + offset)));
 }
 
 // The last kRows rows of one input. A warp reads only what it copied, so it waits for no other.
@@ -146,34 +188,35 @@ class Ring {
 
   // Takes its rows from `slot` on, and moves that past them.
   __device__ Ring(const Rows& rows, const Columns<T, kAligned>& columns, char*& slot)
-      : columns_(columns),
-        end_(static_cast<const char*>(rows.end)),
-        token_bytes_(rows.token_stride * sizeof(T)),
-        slot_(slot) {
+      : columns_(columns), rows_(rows), slot_(slot) {
     slot += kRows * kRowBytes;
     const T* segment = rows.first.as<T>() + columns.branch * rows.branch_stride + columns.segment;
-    source_ = pinned(reinterpret_cast<const char*>(segment) + 16 * columns.lane);
+    source_ = pinned(segment + N * columns.lane);
   }
 
+  // Unaligned, it may read up to 32 bytes past the row.
   __device__ void fetch(unsigned step, int token) const {
-    char* to = reinterpret_cast<char*>(slot(step));
-    const char* from = source_ + int64_t{token} * token_bytes_;
+    const T* from = row_of(source_, token, rows_.token_stride);
     if constexpr (kAligned) {
-      copy_async(to, from, columns_.has(0));
+      copy_async(slot(step), from, columns_.has(0));
     } else {
-      const int shift = misalignment(token);
-      const int bytes = shift + columns_.count * static_cast<int>(sizeof(T)) - 16 * columns_.lane;
-      const bool takes_next = columns_.lane == columns_.lanes - 1 && bytes > 16;
-      from -= shift;
-      if (from + 32 <= end_) {
-        if (bytes > 0) copy_async(to, from);
-        if (takes_next) copy_async(to + 16, from + 16);
-      } else {  // a whole chunk might reach past the tensor
+      from = reinterpret_cast<const T*>(reinterpret_cast<uintptr_t>(from) & ~uintptr_t{15});
+      if (columns_.chunks > 0) copy_async(slot(step), from);
+      if (columns_.chunks > 1) copy_async(slot(step) + N, from + N);
+    }
+  }
+
+  // For unaligned rows at the end of a tensor.
+  __device__ void fetch_exactly(unsigned step, int token) const {
+    const T* from = row_of(source_, token, rows_.token_stride) - misalignment(token);
+    const int tail = reinterpret_cast<uintptr_t>(rows_.end) % 16 / sizeof(T);
+    const T* last = static_cast<const T*>(rows_.end) - tail;  // the chunk that is not whole
+    if (columns_.chunks > 0 && from < last) copy_async(slot(step), from);
+    if (columns_.chunks > 1 && from + N < last) copy_async(slot(step) + N, from + N);
+    const bool has_last = from <= last && last < from + N * columns_.chunks;
 #pragma unroll 1
-        for (int i = 0; i < min(bytes, takes_next ? 32 : 16); i += 2) {
-          *reinterpret_cast<uint16_t*>(to + i) = *reinterpret_cast<const uint16_t*>(from + i);
-        }
-      }
+    for (int i = 0; i < tail; ++i) {
+      if (has_last) slot(step)[last - from + i] = last[i];
     }
   }
 
@@ -181,9 +224,9 @@ class Ring {
   template <bool kMasked = true>
   __device__ Floats<N> read(unsigned step, int token) const {
     if constexpr (kAligned) return reread(step);
-    const T* first = slot(step) + misalignment(token) / sizeof(T) - (N - 1) * columns_.lane;
+    const T* first = slot(step) + misalignment(token) - (N - 1) * columns_.lane;
     auto row = Floats<N>::from([&](int i) { return widen(load<1>(first + columns_.apart(i)))[0]; });
-    if (kMasked && !columns_.has(N - 1)) {
+    if (kMasked && !__all_sync(kAllLanes, columns_.has(N - 1))) {
       row = Floats<N>::from([&](int i) { return columns_.has(i) ? row[i] : 0.f; });
     }
     return row;
@@ -201,24 +244,34 @@ class Ring {
 
   __device__ Floats<N> reread(unsigned step) const { return widen(load<N>(slot(step))); }
 
- private:
-  static constexpr int kRowBytes = ring_row_bytes(kAligned);
-
+  // This thread's chunk.
   __device__ T* slot(unsigned step) const {
     return reinterpret_cast<T*>(slot_ + step % kRows * kRowBytes);
   }
 
+ private:
+  static constexpr int kRowBytes = ring_row_bytes(kAligned);
+
+  // In elements.
   __device__ unsigned misalignment(unsigned token) const {
-    return (static_cast<unsigned>(reinterpret_cast<uintptr_t>(source_)) + token * token_bytes_) %
-           16;
+    const unsigned first = reinterpret_cast<uintptr_t>(source_);
+    return (first + token * unsigned(sizeof(T)) * unsigned(rows_.token_stride)) % 16 / sizeof(T);
   }
 
   const Columns<T, kAligned>& columns_;
-  const char* end_;
-  int token_bytes_;
+  const Rows& rows_;
   char* slot_;
-  const char* source_;
+  const T* source_;
 };
+
+template <bool kAligned, typename... Rings>
+__device__ void fetch_rows(unsigned step, int token, const Sweep& sweep, const Rings&... rings) {
+  if (kAligned || token < sweep.inner_tokens) {
+    (rings.fetch(step, token), ...);
+  } else {
+    (rings.fetch_exactly(step, token), ...);
+  }
+}
 
 // Until all but the newest kPending fetches of this warp can be read.
 template <int kPending, bool kAligned>

@@ -1,10 +1,11 @@
 // The gradients of engram_gate_conv in one sweep, which recomputes the convolution from v and the
 // saved scalars. With z the argument of SiLU, a token's gradients need dz of the W − 1 tokens after
-// it. So each step finishes one token, and while that token's row sums are being exchanged, it
-// finds the dz that the next step lacks.
+// it. So each step finds one more dz and posts the terms of the next token's row sums, and while
+// those are being added up, it writes the gradients of its own token.
+#include "engram/branch_sums.cuh"
 #include "engram/columns.cuh"
 #include "engram/general.cuh"
-#include "engram/row_sums.cuh"
+#include "engram/shared_gradient.cuh"
 
 namespace paddle_ops {
 namespace {
@@ -12,15 +13,19 @@ namespace {
 // Steps in flight. The blocks of a cluster wait for the slowest, and lose up to 13% with two.
 constexpr int kStages = 4;
 static_assert(kStages <= kUsualTaps, "the rings of v and dy hold the taps and the steps in flight");
-// Rings of h and k, and of v and dy, whose rows stay while they are among the taps.
-constexpr int ring_rows(int taps) { return 2 * (kStages + 2 * taps); }
+// The rows of v and dy stay while they are among the taps.
+constexpr int lasting_rows(int taps) { return taps == kUsualTaps ? 8 : 16; }
+// Rings of h, k, v and dy, a row for the terms of the sums, and those that hold w as float32.
+template <typename T>
+constexpr int ring_rows(int taps) {
+  return 2 * (kStages + lasting_rows(taps)) + 1 + kVectorLength<T> / 4;
+}
 // A thread has three live floats for each column and tap.
 template <typename T>
 constexpr int most_threads(int taps) {
-  return taps == kMostTaps ? 256 : sizeof(T) == 2 ? 384 : 512;
+  if (sizeof(T) == 2) return taps == kUsualTaps ? 384 : 256;
+  return taps == kUsualTaps ? 512 : 384;
 }
-// A warp holds all branches of its columns, so that dv is a sum over lanes.
-constexpr int kMostBranches = kWarpSize / kSumsPerRow;
 
 // What a thread adds up over its run: dw, and Σ dz·m for each lag. All four parameters' gradients
 // are linear in these.
@@ -44,44 +49,7 @@ __device__ void write_partials(const GateConvBackward& args, const Columns<T, kA
   if (partials.w_v) columns.write(partials.w_v + row, dw_v);
 }
 
-// dv, which is the sum of what the warp's branches each found.
-template <typename T, bool kAligned, int kLanes>
-class SharedGradient {
- public:
-  static constexpr int N = kVectorLength<T>;
-
-  __device__ SharedGradient(const GateConvBackward& args, const Columns<T, kAligned>& columns)
-      : lanes_(columns.lanes),
-        output_(args.dv, args.width, kInQuarters ? columns.branch * N / 4 : -columns.branch,
-                columns) {}
-
-  __device__ void write(int token, Floats<N> dv) const {
-    if constexpr (kInQuarters) {
-      output_.write(token, halved(halved(dv, 2 * kLanes), kLanes));
-    } else {
-#pragma unroll
-      for (int apart = kWarpSize / 2; apart >= kSumsPerRow; apart /= 2) {
-        if (apart < lanes_) break;
-        dv += Floats<N>::from([&](int i) { return __shfl_xor_sync(kAllLanes, dv[i], apart); });
-      }
-      output_.write(token, dv);
-    }
-  }
-
- private:
-  // Four branches each add up and write a quarter, for 6 shuffles in place of 16.
-  static constexpr bool kInQuarters = kLanes == kWarpSize / 4;
-
-  template <int M>
-  __device__ static Floats<M / 2> halved(const Floats<M>& values, int bit) {
-    return Floats<M / 2>::from([&](int i) { return traded(values[i], values[i + M / 2], bit); });
-  }
-
-  int lanes_;
-  Output<T, kAligned> output_;
-};
-
-// kLanes is sweep.lanes, or 0 where that is too rare to compile for.
+// kLanes is a whole warp for one branch, or 0 for sweep.lanes.
 template <typename T, bool kAligned, int kLanes, int kTaps = kUsualTaps>
 __global__ void __launch_bounds__(most_threads<T>(kTaps))
     gate_conv_backward_kernel(const __grid_constant__ GateConvBackward args,
@@ -90,19 +58,31 @@ __global__ void __launch_bounds__(most_threads<T>(kTaps))
                               const __grid_constant__ Partials partials) {
   using Vector = Floats<kVectorLength<T>>;
   extern __shared__ __align__(16) char shared[];
-  const int lanes = kLanes ? kLanes : sweep.lanes;
-  const Columns<T, kAligned> columns(args, lanes);
-  char* free = first_slot(shared, ring_rows(kTaps), columns);
-  const Ring<T, kAligned, kStages> hs(args.h, columns, free), ks(args.k, columns, free);
-  const Ring<T, kAligned, 2 * kTaps> vs(args.v, columns, free), dys(args.dy, columns, free);
-  const Output<T, kAligned> dhs(args.dh, args, columns), dks(args.dk, args, columns);
-  const SharedGradient<T, kAligned, kLanes> dvs(args, columns);
-  RowSums<1> row_sums(sweep, lanes, shared);
+  const Columns<T, kAligned> columns(args, sweep, kLanes ? kLanes : sweep.lanes);
+  char* free = first_slot(shared, ring_rows<T>(kTaps), columns);
+  BranchSums<ring_rows<T>(kTaps) * ring_row_bytes(kAligned)> sums(sweep, columns.lanes, shared,
+                                                                  free);
   // Factors are [branch, step], and the tokens follow them.
   const int capacity = sweep.piece + kTableMargin;
   auto* const all_factors = reinterpret_cast<Factors<float>*>(shared + sweep.table_offset);
-  const Factors<float>* const factors = all_factors + pinned(columns.branch * capacity);
+  Factors<float>* const factors =
+      all_factors + (kLanes == kWarpSize ? 0 : pinned(columns.branch * capacity));
   Token* const table = reinterpret_cast<Token*>(all_factors + args.branches * capacity);
+  if (sums.only_adds()) {
+    sums.serve(factors, gate);
+    return sums.finish();
+  }
+
+  free += ring_row_bytes(kAligned);
+  const Parked<kVectorLength<T>, ring_row_bytes(kAligned)> w{free};
+  free += kVectorLength<T> / 4 * ring_row_bytes(kAligned);
+  const Ring<T, kAligned, kStages> hs(args.h, columns, free), ks(args.k, columns, free);
+  const Ring<T, kAligned, lasting_rows(kTaps)> vs(args.v, columns, free),
+      dys(args.dy, columns, free);
+  const Output<T, kAligned> dhs(args.dh, args, columns), dks(args.dk, args, columns);
+  constexpr int kFromVToDy = lasting_rows(kTaps) * ring_row_bytes(kAligned) / sizeof(float);
+  const SharedGradient<T, kAligned, kLanes, kFromVToDy> dvs(args, columns);
+  const int threads = sweep.warps * kWarpSize;
 
   Vector dz_m[kTaps] = {}, dw{};
   const int end = min((blockIdx.z + 1) * sweep.run, sweep.positions);
@@ -110,30 +90,30 @@ __global__ void __launch_bounds__(most_threads<T>(kTaps))
     // The first steps own no token: they lead up to the first dz.
     const int last = min(first + sweep.piece, end), steps = kTaps + last - first;
     const int entries = steps + kTaps + kStages;
-    __syncthreads();
-    for (int i = threadIdx.x; i < entries; i += blockDim.x) {
+    sums.synchronise_sweepers();
+    for (int i = threadIdx.x; i < entries; i += threads) {
       table[i] = i > 0 && i < steps + kTaps - 1
                      ? Token::at(first - kTaps + i, first, last, skipped, args, sweep)
                      : Token::hole();
     }
-    __syncthreads();
+    sums.synchronise_sweepers();
 
     const auto fetch = [&](unsigned step) {
       const Token token = table[step], lead = table[step + kTaps];
-      if (token.is_owned()) hs.fetch(step, token.index), ks.fetch(step, token.index);
-      if (lead.exists()) vs.fetch(step + kTaps, lead.index), dys.fetch(step + kTaps, lead.index);
+      if (token.is_owned()) fetch_rows<kAligned>(step, token.index, sweep, hs, ks);
+      if (lead.exists()) fetch_rows<kAligned>(step + kTaps, lead.index, sweep, vs, dys);
       commit_copies();
     };
-#pragma unroll
+#pragma unroll(kAligned ? kTaps : 1)
     for (int step = 1; step < kTaps; ++step) {
-      if (table[step].exists()) vs.fetch(step, table[step].index);
+      if (table[step].exists()) fetch_rows<kAligned>(step, table[step].index, sweep, vs);
     }
-#pragma unroll
+#pragma unroll(kAligned ? kStages : 1)
     for (int step = 0; step < kStages; ++step) fetch(step);
 
     // After the fetch, so that a short run waits for memory less often.
     const Parameters<kVectorLength<T>, kTaps> parameters(args, columns);
-    for (int i = threadIdx.x; i < entries * args.branches; i += blockDim.x) {
+    for (int i = threadIdx.x; i < entries * args.branches; i += threads) {
       const int step = i % entries, branch = i / entries;
       const Token token = table[step];
       all_factors[branch * capacity + step] =
@@ -141,9 +121,8 @@ __global__ void __launch_bounds__(most_threads<T>(kTaps))
               ? gate.factors(Statistics<float>::load(args, token.index * args.branches + branch))
               : Factors<float>{};
     }
-    const Vector w = parameters.w_h * parameters.w_k;
+    w.write(parameters.w_h * parameters.w_k);
     Vector taps[kTaps];
-    Vector dz[kTaps] = {};  // of the step's token and those after it
 #pragma unroll
     for (int lag = 0; lag < kTaps; ++lag) taps[lag] = parameters.taps[lag] * parameters.w_v;
     if constexpr (!kAligned) {
@@ -151,76 +130,80 @@ __global__ void __launch_bounds__(most_threads<T>(kTaps))
 #pragma unroll 1
       for (int step = 1; step < kTaps; ++step) vs.read_and_keep(step, table[step].index);
     }
-    __syncthreads();
+    sums.synchronise_sweepers();
 
+    Vector dz[kTaps] = {};  // of the tokens after the step's own
+    Vector dv{};            // of the step's token, but for the term that needs its slopes
 #pragma unroll 1
     for (unsigned step = 0; step < steps; ++step) {
-      const Token token = table[step];
-      const bool active = token.is_owned() && !token.is_padding();
-      Vector dv;
-      if (active) {
-        const Vector v = vs.reread(step), m = v * factors[step].scale;
-        Vector dm = taps[0] * dz[0];
-        dz_m[0] += m * dz[0];
-#pragma unroll
-        for (int lag = 1; lag < kTaps; ++lag) {
-          const unsigned seen = table[step + lag].sees(lag);
-          add_product_if(seen, dm, taps[lag], dz[lag]);
-          add_product_if(seen, dz_m[lag], m, dz[lag]);
-        }
-        const Vector dy = dys.reread(step);
-        row_sums.post({sum(dy * v), sum(dm * v), sum(v * v), 0});
-        dv = dy * factors[step].alpha + dm * factors[step].scale;
-      }
-
       wait_for_row<kStages - 1, kAligned>();
-      const unsigned ahead = step + kTaps;
-      const Token lead = table[ahead];
+      const unsigned next = step + 1, ahead = step + kTaps;
+      const Token token = table[step], lead = table[ahead];
       Vector z = taps[0] * (vs.read_and_keep(ahead, lead.index) * factors[ahead].scale);
 #pragma unroll
       for (int lag = 1; lag < kTaps; ++lag) {
         add_product_if(lead.sees(lag), z, taps[lag],
                        vs.reread(ahead - lag) * factors[ahead - lag].scale);
       }
-#pragma unroll
-      for (int lag = 0; lag < kTaps - 1; ++lag) dz[lag] = dz[lag + 1];
       dz[kTaps - 1] = dys.read_and_keep(ahead, lead.index) *
                       Vector::from([&](int i) { return silu_derivative(z[i]); });
 
-      if (active) {
-        const Floats<kSumsPerRow> sums = row_sums.collect();
-        const Slopes<float> slopes = factors[step].slopes(sums[0], sums[1], gate.mean(sums[2]));
-        dv -= vs.reread(step) * slopes.of_v;
-        dvs.write(token.index, dv);
+      if (token.is_active()) {
+        sums.find_slopes(factors[step], gate);
+        sums.wait_for_slopes();
+        dvs.write(token.index, dv - vs.reread(step) * factors[step].per_unit.of_v, vs.slot(step));
+      }
+
+      const bool next_is_active = table[next].is_active();
+      if (next_is_active) {
+        const Vector v = vs.reread(next), m = v * factors[next].scale;
+        Vector dm = taps[0] * dz[0];
+        dz_m[0] += m * dz[0];
+#pragma unroll
+        for (int lag = 1; lag < kTaps; ++lag) {
+          const unsigned seen = table[next + lag].sees(lag);
+          add_product_if(seen, dm, taps[lag], dz[lag]);
+          add_product_if(seen, dz_m[lag], m, dz[lag]);
+        }
+        const Vector dy = dys.reread(next);
+        sums.post({sum(dy * v), sum(dm * v), sum(v * v)}, next);
+        dv = dy * factors[next].alpha + dm * factors[next].scale;
+      }
+#pragma unroll
+      for (int lag = 0; lag < kTaps - 1; ++lag) dz[lag] = dz[lag + 1];
+
+      if (token.is_active()) {
+        const Slopes<float> slopes = factors[step].per_unit;
         const Vector h = hs.template read<false>(step, token.index);
         const Vector k = ks.template read<false>(step, token.index);
-        const Vector cross_w = w * slopes.cross;
+        const Vector cross_w = w.read() * slopes.cross;
         dw += h * k * slopes.cross;
-        dhs.write(token.index, cross_w * k - h * slopes.of_h);
-        dks.write(token.index, cross_w * h - k * slopes.of_k);
+        dhs.write_through(hs.slot(step), token.index, cross_w * k - h * slopes.of_h);
+        dks.write_through(ks.slot(step), token.index, cross_w * h - k * slopes.of_k);
       } else if (token.is_owned()) {
-        dhs.write(token.index, Vector{});
-        dks.write(token.index, Vector{});
-        dvs.write(token.index, Vector{});
+        dhs.write(token.index, Vector{}), dks.write(token.index, Vector{});
+        dvs.write_zeros(token.index);
       }
       if constexpr (!kAligned) __syncwarp();
       fetch(step + kStages);
+      if (next_is_active) sums.add_in_block();
     }
   }
+  sums.dismiss_adder();
   write_partials(args, columns, dw, dz_m, partials);
-  row_sums.finish();
+  sums.finish();
 }
 
 using BackwardKernel = void (*)(GateConvBackward, Gate<float>, Sweep, int, Partials);
 
 template <typename T>
 BackwardKernel kernel_for(bool aligned, int branches, int taps) {
+  if (taps == kMoreTaps) return gate_conv_backward_kernel<T, true, 0, kMoreTaps>;
   if (taps == kMostTaps) return gate_conv_backward_kernel<T, true, 0, kMostTaps>;
   if (branches == 1) {
-    return aligned ? gate_conv_backward_kernel<T, true, 32>
-                   : gate_conv_backward_kernel<T, false, 32>;
+    return aligned ? gate_conv_backward_kernel<T, true, kWarpSize>
+                   : gate_conv_backward_kernel<T, false, kWarpSize>;
   }
-  if (aligned && branches == 4) return gate_conv_backward_kernel<T, true, 8>;
   return aligned ? gate_conv_backward_kernel<T, true, 0> : gate_conv_backward_kernel<T, false, 0>;
 }
 
@@ -237,16 +220,17 @@ void gate_conv_backward_gpu(const GateConvBackward& args, const Gpu& gpu) {
     dispatch_float(args.h.first.dtype, [&](auto tag) {
       using T = typename decltype(tag)::type;
       const bool aligned = is_vector_aligned(args, inputs);
-      int branches = 1;
-      while (branches < args.branches) branches *= 2;
-      const int entry_bytes = sizeof(Token) + args.branches * sizeof(Factors<float>);
-      const int taps = compiled_taps(args);
+      const int taps = std::max<int>(round_up(args.taps, 2), kUsualTaps);
+      SweepNeeds needs{most_threads<T>(taps), ring_rows<T>(taps)};
+      needs.table_entry_bytes += args.branches * sizeof(Factors<float>);
+      needs.sums_per_block = args.branches * kSumsPerRow;
+      // An unaligned ring has no room for lanes that are left over.
+      needs.branches_per_warp = args.branches;
+      while (!aligned && kWarpSize % needs.branches_per_warp) ++needs.branches_per_warp;
       // Short runs finish sooner, but each leaves partial sums: measured on the small shapes.
-      const int shortest_run = std::clamp<int64_t>(ceil_div(args.tokens(), 96), 1, 4);
-      const SweepNeeds needs{most_threads<T>(taps), ring_rows(taps), entry_bytes, 1, branches,
-                             shortest_run};
+      needs.shortest_run = std::clamp<int64_t>(ceil_div(args.tokens(), 96), 1, 4);
       kernel = kernel_for<T>(aligned, args.branches, taps);
-      plan = plan_sweep(args, needs, aligned, reinterpret_cast<void*>(kernel), gpu);
+      plan = plan_sweep(args, inputs, needs, aligned, reinterpret_cast<void*>(kernel), gpu);
     });
   }
 

@@ -22,12 +22,12 @@ __global__ void __launch_bounds__(most_threads(kTaps))
   constexpr int kRound = kTaps;
   extern __shared__ __align__(16) char shared[];
   Token* const table = reinterpret_cast<Token*>(shared + sweep.table_offset);
-  const Columns<T, kAligned> columns(args, kWarpSize);
+  const Columns<T, kAligned> columns(args, sweep, kWarpSize);
   char* free = first_slot(shared, ring_rows(kTaps), columns);
   const Ring<T, kAligned, kRound> hs(args.h, columns, free), ks(args.k, columns, free);
   const Ring<T, kAligned, 2 * kRound> vs(args.v, columns, free);
   const Output<T, kAligned> ys(args.y, args, columns);
-  RowSums<kRound> row_sums(sweep, kWarpSize, shared);
+  RowSums<kRound> row_sums(sweep, shared);
 
   const int halo = max(static_cast<int>(args.taps) - 1, 0);
   const int end = min((blockIdx.z + 1) * sweep.run, sweep.positions);
@@ -42,7 +42,7 @@ __global__ void __launch_bounds__(most_threads(kTaps))
 
     const auto fetch = [&](unsigned step, int i) {
       if (const Token token = table[step + i]; token.exists()) {
-        hs.fetch(i, token.index), ks.fetch(i, token.index), vs.fetch(step + i, token.index);
+        fetch_rows<kAligned>(step + i, token.index, sweep, hs, ks, vs);
       }
       commit_copies();
     };
@@ -64,7 +64,7 @@ __global__ void __launch_bounds__(most_threads(kTaps))
       for (int i = 0; i < kRound; ++i) {
         wait_for_row<kRound - 1, kAligned>();
         const int token = table[step + i].index;
-        const Vector h = hs.read(i, token), k = ks.read(i, token),
+        const Vector h = hs.read(step + i, token), k = ks.read(step + i, token),
                      v = vs.read_and_keep(step + i, token);
         terms[4 * i] = sum(h * h), terms[4 * i + 1] = sum(k * k);
         terms[4 * i + 2] = sum(h * k * w), terms[4 * i + 3] = sum(v * v);
@@ -72,8 +72,7 @@ __global__ void __launch_bounds__(most_threads(kTaps))
       }
 
       // Each four lanes work out the scalars of one token.
-      row_sums.post(terms);
-      const Floats<kSumsPerRow> sums = row_sums.collect();
+      const Floats<kSumsPerRow> sums = row_sums.add_up(terms);
       const Token own = table[step + threadIdx.x / kSumsPerRow % kRound];
       const auto statistics = gate.statistics(sums[0], sums[1], sums[2], sums[3], own.is_padding());
       if (args.alpha && blockIdx.x == 0 && threadIdx.x < kRound * kSumsPerRow &&
@@ -81,6 +80,14 @@ __global__ void __launch_bounds__(most_threads(kTaps))
         statistics.store(args, own.index * args.branches + blockIdx.y);
       }
 
+#pragma unroll 1
+      for (int i = 0; args.vhat && i < kRound; ++i) {
+        const Token token = table[step + i];
+        const Vector u =
+            vs.reread(step + i) * __shfl_sync(kAllLanes, statistics.alpha, i * kSumsPerRow);
+        Output<T, kAligned>(args.vhat, args, columns)
+            .write(token.index, token.is_padding() ? Vector{} : u, token.is_owned());
+      }
 #pragma unroll
       for (int i = 0; i < kRound; ++i) {
         const Token token = table[step + i];
@@ -95,16 +102,7 @@ __global__ void __launch_bounds__(most_threads(kTaps))
         }
         Vector y = Vector::from([&](int j) { return silu(z[j]); });
         add_product_if(!token.is_padding(), y, alpha, v);
-        ys.write(token.index, y, token.is_owned());
-      }
-      if (!args.vhat) continue;
-#pragma unroll 1
-      for (int i = 0; i < kRound; ++i) {
-        const Token token = table[step + i];
-        const Vector u =
-            vs.reread(step + i) * __shfl_sync(kAllLanes, statistics.alpha, i * kSumsPerRow);
-        Output<T, kAligned>(args.vhat, args, columns)
-            .write(token.index, token.is_padding() ? Vector{} : u, token.is_owned());
+        ys.write_through(vs.slot(step + i), token.index, y, token.is_owned());
       }
     }
   }
@@ -112,15 +110,19 @@ __global__ void __launch_bounds__(most_threads(kTaps))
 }
 
 void sweep_forward(const GateConvForward& args, const Gpu& gpu) {
-  const bool aligned = is_vector_aligned(args, {args.h, args.k, args.v});
+  const std::initializer_list<Rows> inputs = {args.h, args.k, args.v};
+  const bool aligned = is_vector_aligned(args, inputs);
   dispatch_float(args.y.dtype, [&](auto tag) {
     using T = typename decltype(tag)::type;
-    const int taps = compiled_taps(args);
+    const int taps = args.taps <= kUsualTaps ? kUsualTaps : kMostTaps;
     const auto kernel = taps == kMostTaps ? gate_conv_kernel<T, true, kMostTaps>
                         : aligned         ? gate_conv_kernel<T, true, kUsualTaps>
                                           : gate_conv_kernel<T, false, kUsualTaps>;
-    const SweepNeeds needs{most_threads(taps), ring_rows(taps), sizeof(Token), taps, 1, 1};
-    const SweepPlan plan = plan_sweep(args, needs, aligned, reinterpret_cast<void*>(kernel), gpu);
+    SweepNeeds needs{most_threads(taps), ring_rows(taps)};
+    needs.tokens_per_round = taps;
+    needs.sums_per_warp = taps * kSumsPerRow;
+    const SweepPlan plan =
+        plan_sweep(args, inputs, needs, aligned, reinterpret_cast<void*>(kernel), gpu);
     for_each_pass(plan.sweep, [&](const Sweep& sweep, bool is_last) {
       GateConvForward pass = args;
       if (!is_last) pass.y = pass.vhat = pass.alpha = {};
@@ -140,7 +142,7 @@ void gate_conv_forward_gpu(const GateConvForward& given, const Gpu& gpu) {
       args.keep_statistics_in({gpu.scratch<float>(4 * args.tokens() * args.branches)});
     }
     sweeps ? sweep_forward(args, gpu) : write_statistics(args, gpu);
-    write_outputs(args, leading, gpu);
+    if (leading > 0) write_outputs(args, leading, gpu);
   }
   if (args.final_state) write_final_state(args, gpu);
 }

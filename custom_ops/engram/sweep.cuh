@@ -12,18 +12,15 @@
 
 namespace paddle_ops {
 
-// Kernels are compiled for these many taps, the second for aligned rows only. Shorter convolutions
-// leave the oldest taps off.
-constexpr int kUsualTaps = 4, kMostTaps = 8;
+// Kernels are compiled for these many taps, all but the first for aligned rows only. Shorter
+// convolutions leave the oldest taps off.
+constexpr int kUsualTaps = 4, kMoreTaps = 6, kMostTaps = 8;
 constexpr int kSumsPerRow = 4;
-constexpr int kSumsPerGather = 4 * kWarpSize;
+// Sums are read in batches, for which their slots are padded with zeros.
+constexpr int kSumsPerGather = 4 * kWarpSize, kBlocksPerGather = 4;
 // Tokens beside a piece's own: halos, and holes to fetch ahead.
 constexpr int kTableMargin = 3 * kMostTaps;
 constexpr int kBarrierBytes = 16;
-
-inline int compiled_taps(const GateConv& args) {
-  return args.taps <= kUsualTaps ? kUsualTaps : kMostTaps;
-}
 
 // A warp's part of one row of a ring. Unaligned, each of up to 8 branches has one chunk more.
 constexpr int ring_row_bytes(bool aligned) { return 16 * (aligned ? kWarpSize : kWarpSize + 8); }
@@ -41,11 +38,15 @@ struct Sweep {
   int length, dilation;
   int chain_length;  // the shorter chains end in a hole
   int positions;
-  int run;                       // positions a block
-  int piece;                     // positions whose Tokens are in shared memory at once
-  int lanes, branches_per_warp;  // their product is a warp
+  int run;           // positions a block
+  int piece;         // positions whose Tokens are in shared memory at once
+  int warps;         // of a block, that sweep
+  int adder;         // the warp that adds up for its block, in backward; it may come after those
+  int lanes;         // of a warp, for each branch
+  int inner_tokens;  // the rows of these first tokens end 32 bytes or more before their tensors
   Exchange exchange;
-  int sums_per_round, padded_sums;  // of all the warps that share a row
+  int sums_per_block;
+  int sums_per_round, padded_sums;  // of all the blocks that share a row
   int rounds;                       // at most, in a run
   float* global_sums;
   int table_offset, sums_offset;  // in shared memory, after the rings
@@ -63,6 +64,7 @@ struct alignas(8) Token {
   __device__ unsigned sees(int lag) const { return flags & 1 << lag; }
   __device__ bool is_padding() const { return flags & kPadding; }
   __device__ bool is_owned() const { return flags & kOwned; }
+  __device__ bool is_active() const { return (flags & (kOwned | kPadding)) == kOwned; }
 
   __device__ static Token hole() { return {-1, 0}; }
 
@@ -100,10 +102,12 @@ __device__ Value pinned(Value value) {
 struct SweepNeeds {
   int most_threads;
   int ring_rows;
-  int table_entry_bytes;
-  int tokens_per_round;
-  int branches_per_warp;
-  int shortest_run;
+  int table_entry_bytes = sizeof(Token);
+  int tokens_per_round = 1;
+  // That a round exchanges. Only a block that has an adder sends sums of its own.
+  int sums_per_warp = 0, sums_per_block = 0;
+  int branches_per_warp = 1;
+  int shortest_run = 1;
 };
 
 struct SweepPlan {
@@ -117,8 +121,8 @@ bool can_sweep(const GateConv& args, std::initializer_list<Rows> inputs);
 // Whether every row and parameter can be moved 16 bytes at a time.
 bool is_vector_aligned(const GateConv& args, std::initializer_list<Rows> inputs);
 
-SweepPlan plan_sweep(const GateConv& args, const SweepNeeds& needs, bool aligned,
-                     const void* kernel, const Gpu& gpu);
+SweepPlan plan_sweep(const GateConv& args, std::initializer_list<Rows> inputs,
+                     const SweepNeeds& needs, bool aligned, const void* kernel, const Gpu& gpu);
 
 // Calls launch_pass(sweep, is_last) once, or twice if the sums go through global memory.
 template <typename F>

@@ -10,24 +10,36 @@ constexpr int kMostGridRows = 65535;
 constexpr int kLongestPiece = 1024;
 constexpr int kShortestPiece = 64;
 
+// An adder that also sweeps holds the others up, but one more warp may halve the blocks of an SM.
+bool has_room_for_adder(const Sweep& sweep, const SweepNeeds& needs, const Gpu& gpu) {
+  const int most = needs.most_threads / kWarpSize;
+  if (needs.sums_per_block == 0 || sweep.warps == most) return false;
+  return sweep.positions < 4 * gpu.sm_count || 2 * (most / (sweep.warps + 1)) > most / sweep.warps;
+}
+
 // Fills in the block, the column tiles and shared memory. False if they do not fit the card.
 bool lay_out(SweepPlan& plan, int64_t row_warps, int most_warps, const SweepNeeds& needs,
              bool aligned, const Gpu& gpu) {
   Sweep& sweep = plan.sweep;
   const int64_t tiles = ceil_div(row_warps, most_warps);
-  const int warps = ceil_div(row_warps, tiles), threads = warps * kWarpSize;
+  const int warps = ceil_div(row_warps, tiles);
   const bool clustered = gpu.hopper && tiles > 1 && tiles <= kLargestCluster;
   sweep.exchange = tiles == 1  ? Exchange::kBlock
                    : clustered ? Exchange::kCluster
                                : Exchange::kWriteOnly;
   plan.shape.grid.x = tiles;
-  plan.shape.block = threads;
+  sweep.warps = warps;
+  // Unless the warps are a multiple of four, the fourth has the least busy scheduler.
+  sweep.adder = has_room_for_adder(sweep, needs, gpu) ? warps : std::min(warps - 1, 3);
+  plan.shape.block = std::max(warps, sweep.adder + 1) * kWarpSize;
   plan.shape.cluster = clustered ? tiles : 1;
 
-  sweep.sums_per_round =
-      tiles * warps * needs.branches_per_warp * needs.tokens_per_round * kSumsPerRow;
-  sweep.padded_sums =
-      sweep.exchange == Exchange::kWriteOnly ? 0 : round_up(sweep.sums_per_round, kSumsPerGather);
+  const int of_warps = tiles * warps * needs.sums_per_warp;
+  sweep.sums_per_round = of_warps + tiles * needs.sums_per_block;
+  sweep.padded_sums = sweep.exchange == Exchange::kWriteOnly
+                          ? 0
+                          : round_up(of_warps, kSumsPerGather) +
+                                round_up(tiles, kBlocksPerGather) * needs.sums_per_block;
   sweep.sums_offset = warps * needs.ring_rows * ring_row_bytes(aligned);
   sweep.table_offset = sweep.sums_offset + kBarrierBytes + 2 * sweep.padded_sums * sizeof(float);
   // Unless a block has its SM to itself, a small table leaves room for more of them.
@@ -38,6 +50,16 @@ bool lay_out(SweepPlan& plan, int64_t row_warps, int most_warps, const SweepNeed
   sweep.piece = std::min(wanted, room / entry - kTableMargin);
   plan.shape.shared_bytes = sweep.table_offset + (sweep.piece + kTableMargin) * entry;
   return sweep.piece >= kShortestPiece;
+}
+
+int inner_tokens(const GateConv& args, std::initializer_list<Rows> inputs) {
+  const int64_t margin = 32 / size_of(args.h.first.dtype);
+  int64_t outer = 0;
+  for (const Rows& rows : inputs) {
+    if (rows.token_stride <= 0) return 0;
+    outer = std::max(outer, ceil_div(margin, rows.token_stride));
+  }
+  return std::max<int64_t>(args.tokens() - outer, 0);
 }
 
 }  // namespace
@@ -61,26 +83,28 @@ bool is_vector_aligned(const GateConv& args, std::initializer_list<Rows> inputs)
   return args.width % vector == 0;
 }
 
-SweepPlan plan_sweep(const GateConv& args, const SweepNeeds& needs, bool aligned,
-                     const void* kernel, const Gpu& gpu) {
+SweepPlan plan_sweep(const GateConv& args, std::initializer_list<Rows> inputs,
+                     const SweepNeeds& needs, bool aligned, const void* kernel, const Gpu& gpu) {
   SweepPlan plan{};
   Sweep& sweep = plan.sweep;
   sweep.length = args.length;
   sweep.dilation = args.taps > 1 ? std::min(args.dilation, args.length) : 1;
   sweep.chain_length = ceil_div(sweep.length, sweep.dilation);
   sweep.positions = args.batch * sweep.dilation * sweep.chain_length;
-  sweep.branches_per_warp = needs.branches_per_warp;
+  sweep.sums_per_block = needs.sums_per_block;
   sweep.lanes = kWarpSize / needs.branches_per_warp;
+  if (!aligned) sweep.inner_tokens = inner_tokens(args, inputs);
 
   const int64_t row_warps = ceil_div(args.width * size_of(args.h.first.dtype), 16 * sweep.lanes);
   // The largest blocks that fit: smaller ones in larger clusters were up to 48% slower.
   int most_warps = needs.most_threads / kWarpSize;
+  if (needs.sums_per_block > 0 && row_warps > 2 * most_warps) --most_warps;  // for the adder
   while (!lay_out(plan, row_warps, most_warps, needs, aligned, gpu)) --most_warps;
   const int resident = detail::resident_blocks(kernel, gpu, plan.shape);
   if (resident == 0 && gpu.hopper) {  // part of a card may have no room for a large cluster
     Gpu without_clusters = gpu;
     without_clusters.hopper = false;
-    return plan_sweep(args, needs, aligned, kernel, without_clusters);
+    return plan_sweep(args, inputs, needs, aligned, kernel, without_clusters);
   }
 
   dim3& grid = plan.shape.grid;

@@ -156,8 +156,17 @@ CASES = [
         "branches, odd width, every option",
         TOLERANCE,
     ),
+    Case("engram_gate_conv", partial(gate_conv_arguments, (1, 9, 261)), "odd width", TOLERANCE),
+    Case(
+        "engram_gate_conv",
+        partial(gate_conv_arguments, (1, 9, 3, 648), taps=6),
+        "six taps, a row over several blocks",
+        TOLERANCE,
+    ),
+    Case("engram_gate_conv", partial(gate_conv_arguments, (1, 6, 4, 768)), "full block", TOLERANCE),
     Case("engram_gate_conv_backward", partial(backward_arguments, (2, 20, 256)), "", TOLERANCE),
     Case("engram_decode", partial(decode_arguments, (3, 256), 128, 9, dilation=3), "", TOLERANCE),
     Case("engram_decode", partial(decode_arguments, (2, 3, 45), 77, 2), "odd sizes", TOLERANCE),
+    Case("engram_decode", partial(decode_arguments, (2, 4, 904), 24, 3), "wide rows", TOLERANCE),
     Case("engram_hash", partial(hash_arguments, (2, 40), packed=True), dtypes=("float32",)),
 ]
