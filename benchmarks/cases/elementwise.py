@@ -78,7 +78,6 @@ def _fp8_case(
     group: str,
     target: tuple[float, ...] = (),
     *,
-    compiled: bool = False,
     y_shape: Sequence[int] | None = None,
 ) -> Case:
     """`shape` is the result's. The inputs are small enough that no result overflows."""
@@ -101,7 +100,7 @@ def _fp8_case(
         group=group,
         target=target,
         formula=lambda x, **y: compute(x.float(), *(t.float() for t in y.values())).to(x.dtype),
-        formula_peers=("compile",) if compiled else (),
+        formula_peers=("compile",),
         peers={
             "widen": lambda x, **y: compute(x.half(), *(t.half() for t in y.values())).to(x.dtype)
         },
@@ -163,15 +162,14 @@ def gpu_cases() -> Iterator[Case]:
     """Yield the cases for a GPU."""
     cube, mlp = (4, 4096, 8192), (16384, 11008)
     for format in FP8_FORMATS:
-        yield _fp8_case("fp8_exp", cube, format, "headline", (0.97,), compiled=True)
-        yield _fp8_case("fp8_add", cube, format, "headline", (1.0,), compiled=True)
-        yield _fp8_case("fp8_silu_and_mul", mlp, format, "headline", (0.97,), compiled=True)
+        yield _fp8_case("fp8_exp", cube, format, "headline", (0.97,))
+        yield _fp8_case("fp8_add", cube, format, "headline", (1.0,))
+        yield _fp8_case("fp8_silu_and_mul", mlp, format, "headline", (0.97,))
     for format in FP8_FORMATS:
         yield _fp8_case("fp8_relu", cube, format, "required")
         for shape in REQUIRED:
             for function in ("fp8_relu", "fp8_exp", "fp8_add"):
-                compiled = shape == REQUIRED[0] and format == "e4m3fn"
-                yield _fp8_case(function, shape, format, "required", compiled=compiled)
+                yield _fp8_case(function, shape, format, "required")
         for outputs in ((2048, 11008), (16384, 28672)):
             yield _fp8_case("fp8_silu_and_mul", outputs, format, "required")
     yield _gated_case(mlp, "bfloat16", "options", compiled=True)
