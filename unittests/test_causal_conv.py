@@ -369,10 +369,16 @@ class KnownValues(OperatorTest):
             self.assert_close(paddle.grad(y, x, x.detach())[0], [4, 8, 12] * 8)
 
     def test_a_swapped_view_gives_a_swapped_view(self):
-        for place in self.each_place():
-            x = to_tensor(np.ones((2, 5, 8)), "float32", place).transpose([0, 2, 1])
-            y = F.causal_conv1d_fn(x, to_tensor([W4] * 8, "float32", place))
-            self.assertEqual((x.get_strides(), y.get_strides()), ([40, 1, 8], [40, 1, 8]))
+        for place, data_format, gradient in itertools.product(PLACES, FORMATS, (False, True)):
+            drawn = fn_arguments((2, 8, 5), Draw("float32"), data_format=data_format, states=True)
+            with default_place(place), paddle.set_grad_enabled(gradient):
+                given = materialise(drawn, place)
+                stored = to_tensor(drawn["x"].values.transpose(0, 2, 1), "float32", place)
+                x = stored.transpose([0, 2, 1])
+                results = F.causal_conv1d_fn(**given | {"x": x})
+                self.assertEqual(results[0].get_strides(), [40, 1, x.shape[1]])
+                for actual, wanted in zip(results, F.causal_conv1d_fn(**given)):
+                    self.assert_close(actual + 0, to_numpy(wanted))
 
 
 class Empty(OperatorTest):

@@ -67,6 +67,9 @@ struct Problem {
   enum Kind { kRows, kVarlen, kStatesOnly } kind;
   Axes axes;
   int64_t batch, channels, length, sequences, state_length;
+  // x's middle axis is the contiguous one, and so will y's be. A call that records has been given
+  // x transposed instead, with the option `swapped`.
+  bool middle_contiguous;
 
   static Kind kind_of(const Call& call) {
     return static_cast<Kind>(call.choice("kind", {"None", "varlen", "states"}));
@@ -83,6 +86,8 @@ struct Problem {
     length = x.dim(axes.time);
     sequences = kind == kRows ? batch : std::max<int64_t>(call["cu_seqlens"].dim(0) - 1, -1);
     state_length = kind == kStatesOnly ? call.integer("state_len") : reach_of(call);
+    middle_contiguous =
+        !call.records() && x.strides.size() == 3 && x.strides[1] == 1 && x.strides[2] != 1;
   }
 
   Shape state_shape() const { return {sequences, channels, state_length}; }
@@ -123,7 +128,11 @@ void check(const Call& call) {
 void declare(Call& call) {
   const Problem problem(call);
   const Operand& x = call["x"];
-  if (problem.kind != Problem::kStatesOnly) call.declare("y", x.shape, x.dtype);
+  if (problem.middle_contiguous) {
+    call.declare_transposed("y", x.shape, x.dtype);
+  } else if (problem.kind != Problem::kStatesOnly) {
+    call.declare("y", x.shape, x.dtype);
+  }
   if (call.flag("return_final_states"))
     call.declare("final_states", problem.state_shape(), x.dtype);
   // Backward keeps a copy, since callers go on to overwrite their states.
@@ -143,9 +152,9 @@ void check_bounds_on_cpu(const ConvArgs& args) {
   }
 }
 
-// The kernels want the last axis of x and dy contiguous.
+// The kernels want the same axis contiguous in x and dy as in the result.
 Signal tokens_of(Call& call, const Problem& problem, const Operand& tensor) {
-  const bool ready = tensor.dim(-1) == 1 || tensor.stride(-1) == 1;
+  const bool ready = problem.middle_contiguous || tensor.dim(-1) == 1 || tensor.stride(-1) == 1;
   return ready ? problem.axes.signal(tensor) : problem.axes.signal(call.contiguous(tensor));
 }
 
@@ -155,7 +164,7 @@ ConvArgs describe(Call& call, const Problem& problem) {
   args.batch = problem.batch;
   args.channels = problem.channels;
   args.length = problem.length;
-  args.channel_last = problem.axes.channel > problem.axes.time;
+  args.channel_last = (problem.axes.channel > problem.axes.time) != problem.middle_contiguous;
   args.sequences = problem.sequences;
   args.state_length = problem.state_length;
   args.x = problem.kind == Problem::kStatesOnly ? problem.axes.signal(call["x"])

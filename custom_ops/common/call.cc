@@ -141,6 +141,15 @@ void Call::declare(std::string_view name, const Shape& shape, DType dtype) {
   outputs_[slot] = make(op_.outputs[slot].name, shape, dtype, slot);
 }
 
+void Call::declare_transposed(std::string_view name, const Shape& shape, DType dtype) {
+  declare(name, shape, dtype);
+  const int slot = slot_of(op_.outputs, name), last = shape.size() - 1;
+  Shape& strides = outputs_[slot].strides;
+  strides[last - 1] = 1;
+  strides[last] = shape[last - 1];
+  set_strides(slot, strides);
+}
+
 const Operand& Call::gradient_of(std::string_view output) const {
   return output_gradients_.at(slot_of(op_.outputs, output));
 }

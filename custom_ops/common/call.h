@@ -64,6 +64,8 @@ class Call {
 
   // Allocates an output, contiguous and uninitialised.
   void declare(std::string_view name, const Shape& shape, DType dtype);
+  // The same with the last two axes swapped in memory. Not for a call that records.
+  void declare_transposed(std::string_view name, const Shape& shape, DType dtype);
 
   // In backward: the incoming gradient of an output, which is absent if the output went unused.
   const Operand& gradient_of(std::string_view output) const;
@@ -89,6 +91,7 @@ class Call {
   static constexpr int kTemporary = -1;
   // `result` is the position of an output, or in backward of the input whose gradient this is.
   virtual void* allocate(const Shape& shape, DType dtype, int result) = 0;
+  virtual void set_strides(int /*result*/, const Shape& /*strides*/) {}
 
   const Operator& op_;
   Arguments arguments_;

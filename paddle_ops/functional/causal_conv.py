@@ -13,7 +13,7 @@ import paddle
 from paddle import Tensor
 
 from .._extension.call import operator
-from .._extension.versions import auto_cast_dtype, is_symbol
+from .._extension.versions import auto_cast_dtype, is_grad_enabled, is_symbol
 
 _convolve = operator("causal_conv", "causal_conv")
 _update = operator("causal_conv", "causal_conv_update")
@@ -27,6 +27,10 @@ def _is_swapped_view(x: Any) -> bool:
         return False
     strides = x.strides
     return len(strides) == 3 and strides[1] == 1 and strides[2] != 1
+
+
+def _needs_gradient(*inputs: Any) -> bool:
+    return is_grad_enabled() and not all(getattr(each, "stop_gradient", True) for each in inputs)
 
 
 def _like_state(value: Any, state: Any) -> Any:
@@ -65,7 +69,8 @@ def causal_conv1d_fn(
     elif auto_cast_dtype():
         x = _like_state(x, final_states_out)
         initial_states = _like_state(initial_states, final_states_out)
-    swapped = _is_swapped_view(x)
+    # Only the direct door can return a view. Elsewhere it takes two of Paddle's own operators.
+    swapped = _is_swapped_view(x) and _needs_gradient(x, weight, bias, initial_states)
     y, final_states, _ = _convolve(
         "causal_conv1d_fn",
         x=x.transpose(_SWAP) if swapped else x,

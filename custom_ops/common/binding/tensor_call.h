@@ -187,6 +187,11 @@ class TensorCall : public Call {
     return bytes == 0 ? nullptr : tensor.data();
   }
 
+  void set_strides(int result, const Shape& strides) override {
+    static_cast<phi::DenseTensor&>(*results_[result].impl())
+        .set_strides(common::make_ddim(strides));
+  }
+
   std::vector<Tensor> tensors_;
   std::vector<Tensor> results_;
   std::vector<Tensor> temporaries_;
