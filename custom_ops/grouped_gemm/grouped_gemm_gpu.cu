@@ -100,10 +100,7 @@ void grouped_gemm_gpu(const GroupedGemm& gemm, const Gpu& gpu) {
 #endif
   if (small) return grouped_gemm_small(gemm, gpu);
   if (suits_padded(gemm)) return grouped_gemm_padded(gemm, gpu);
-#ifdef PADDLE_OPS_WITH_WGMMA
-  if (gpu.hopper && gemm.lhs.dtype == DType::kFloat32) return grouped_gemm_widened(gemm, gpu);
-#endif
-  grouped_gemm_portable(gemm, gpu);
+  grouped_gemm_block(gemm, gpu);
 }
 
 void group_sum_gpu(const GroupSum& sum, const Gpu& gpu) {

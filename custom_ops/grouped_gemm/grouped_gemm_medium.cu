@@ -116,7 +116,7 @@ struct MediumBlock {
   }
 
   __device__ __forceinline__ void add_bias() {
-    if (kTransposeLhs || __builtin_expect(!plan.bias, true) || tile.group >= plan.groups) return;
+    if (__builtin_expect(!plan.bias, true) || tile.group >= plan.groups) return;
 #pragma unroll
     for (int j = 0; j < kChunksInLine; ++j) {
       const int column = min(tile.column + j * kChunk, plan.n - kChunk) + lane % 4 * 2;
@@ -186,7 +186,7 @@ __global__ void __launch_bounds__(kWarpgroupSize)
   if (tile.rows <= 0) return;
   MediumBlock<T, kForm, TilePlaces> block{plan, memory, tile};
   block.multiply(tile.start, tile.depth);
-  block.add_bias();
+  if (kForm != Form::kTransposedLhs) block.add_bias();
   block.store_tile();
 #endif
 }
@@ -202,7 +202,7 @@ __global__ void __launch_bounds__(kWarpgroupSize)
   MediumBlock<T, kForm, SearchedTiles> block{plan, memory, tile};
   const int share = round_up((tile.depth + parts - 1) >> shift, kPanelSide);
   block.multiply(tile.start + part * share, uniform(min(tile.depth - part * share, share)));
-  if (part == 0) block.add_bias();
+  if (kForm != Form::kTransposedLhs && part == 0) block.add_bias();
   parts == 1 ? block.store_tile() : block.store_total(part, parts);
 #endif
 }

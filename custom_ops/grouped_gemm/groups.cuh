@@ -211,7 +211,6 @@ bool suits_medium(const GroupedGemm& gemm, const Gpu& gpu);
 void grouped_gemm_medium(const GroupedGemm& gemm, const Gpu& gpu);
 bool suits_wgmma(const GroupedGemm& gemm, const Gpu& gpu);
 void grouped_gemm_wgmma(const GroupedGemm& gemm, const Gpu& gpu);
-void grouped_gemm_widened(const GroupedGemm& gemm, const Gpu& gpu);
-void grouped_gemm_portable(const GroupedGemm& gemm, const Gpu& gpu);
+void grouped_gemm_block(const GroupedGemm& gemm, const Gpu& gpu);
 
 }  // namespace paddle_ops

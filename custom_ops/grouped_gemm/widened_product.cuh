@@ -1,12 +1,11 @@
 // float32 on Hopper, by the tensor cores' float64 instruction. Its peak is that of float32
 // multiply-adds, but it needs a sixteenth of their issue slots. Every product is exact.
+#pragma once
+
 #include "grouped_gemm/block_gemm.cuh"
 #include "grouped_gemm/mma.cuh"
 
-#ifdef PADDLE_OPS_WITH_WGMMA
-
 namespace paddle_ops {
-namespace {
 
 // Four warps of 64 × 32.
 template <typename, bool kTransposeLhs, bool kTransposeRhs>
@@ -90,12 +89,4 @@ struct WidenedProduct {
   }
 };
 
-}  // namespace
-
-void grouped_gemm_widened(const GroupedGemm& gemm, const Gpu& gpu) {
-  launch_block_gemm<float, WidenedProduct>(gemm, gpu);
-}
-
 }  // namespace paddle_ops
-
-#endif  // PADDLE_OPS_WITH_WGMMA
