@@ -119,7 +119,9 @@ def _case(
         group=group,
         target=target,
         formula=partial(_torch_norm, function, options),
-        formula_peers=("torch", "compile") if compiled or group == "headline" else ("torch",),
+        formula_peers=("torch", "compile")
+        if compiled or group in ("headline", "required")
+        else ("torch",),
         peers={"cudnn": partial(_cudnn, options)} if has_cudnn else {},
         reference=partial(getattr(reference, function), **options),
         stock=partial(_paddle_norm, function, options),
@@ -134,10 +136,10 @@ def gpu_cases() -> Iterator[Case]:
     yield _case("batch_norm", resnet, "headline", (0.82, 0.75))
     yield _case("instance_norm", resnet, "headline", (0.93, 0.92))
     for shape, groups in GROUPED:
-        yield _case("group_norm", shape, "required", groups=groups, compiled=shape[0] == 8)
+        yield _case("group_norm", shape, "required", groups=groups)
         yield _case("instance_norm", shape, "required")
     for batch in BATCHED:
-        yield _case("batch_norm", batch, "required", compiled=batch[0] == 8)
+        yield _case("batch_norm", batch, "required")
     last = partial(_case, group="options", channel_last=True, compiled=True)
     yield last("group_norm", unet, activation="silu")
     yield last("group_norm", decoder, activation="silu")
