@@ -4,7 +4,7 @@
 
 #include "channel_norm/pieces.cuh"
 #include "channel_norm/small_batch_backward.cuh"
-#include "common/cuda/async_copy.cuh"
+#include "common/cuda/cluster.cuh"
 
 namespace paddle_ops {
 
@@ -129,7 +129,8 @@ class GradientParts {
       arrived().arrive_expecting(blockDim.y * plan.channel_parts * sizeof(float2));
       publish_barriers();
     }
-    asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+    arrive_at_cluster();
+    wait_for_cluster();
 #endif
   }
 
@@ -140,14 +141,7 @@ class GradientParts {
     float2* part = parts() + set * plan_.channel_warps + threadIdx.x / kWarpSize;
     if (!clustered()) *part = {sums[0], sums[1]};
 #if PADDLE_OPS_HOPPER_CODE
-    if (!clustered()) return;
-    asm volatile(
-        "{ .reg .b32 to, barrier;"
-        " mapa.shared::cluster.u32 to, %0, 0; mapa.shared::cluster.u32 barrier, %1, 0;"
-        " st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [to], {%2, %3}, "
-        "[barrier]; }" ::"r"(shared_address(part)),
-        "r"(shared_address(&arrived())), "f"(sums[0]), "f"(sums[1])
-        : "memory");
+    if (clustered()) store_in_block(part, sums, arrived(), 0);
 #endif
   }
 

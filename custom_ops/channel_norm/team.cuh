@@ -4,7 +4,7 @@
 #include <cooperative_groups.h>
 
 #include "channel_norm/totals.cuh"
-#include "common/cuda/launch.cuh"
+#include "common/cuda/cluster.cuh"
 
 namespace paddle_ops {
 
@@ -86,7 +86,7 @@ struct Teams {
           merged[i] = total;
         });
 #if PADDLE_OPS_HOPPER_CODE
-    if (!letters) asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+    if (!letters) arrive_at_cluster();
 #endif
     if (!relayed) return;
     for (int i = threadIdx.x; i < groups; i += blockDim.x) {
@@ -117,7 +117,7 @@ struct Teams {
 
   __device__ static void wait_in_cluster() {
 #if PADDLE_OPS_HOPPER_CODE
-    asm volatile("barrier.cluster.wait;" ::: "memory");
+    wait_for_cluster();
 #endif
   }
 

@@ -22,6 +22,7 @@ struct Card {
   int shared_bytes_per_block = 0;  // the most that a block can ask for
   int shared_bytes_per_sm = 0;
   int64_t l2_bytes = 0;
+  double peak_bytes_per_microsecond = 0;  // of its memory
   // Clusters, bulk copies and wgmma may be used: the card is a Hopper and sm_90a was compiled.
   bool hopper = false;
 };

@@ -201,7 +201,7 @@ __global__ void __launch_bounds__(kWarpgroupSize)
   if (tile.rows == 0) return;
   MediumBlock<T, kForm, SearchedTiles> block{plan, memory, tile};
   const int share = round_up((tile.depth + parts - 1) >> shift, kPanelSide);
-  block.multiply(tile.start + part * share, uniform(min(tile.depth - part * share, share)));
+  block.multiply(tile.start + part * share, same_in_warp(min(tile.depth - part * share, share)));
   if (kForm != Form::kTransposedLhs && part == 0) block.add_bias();
   parts == 1 ? block.store_tile() : block.store_total(part, parts);
 #endif

@@ -25,7 +25,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 #if PADDLE_OPS_HOPPER_CODE
   extern __shared__ __align__(kPanelAlignment) char memory[];
   WgmmaShared& shared = *reinterpret_cast<WgmmaShared*>(memory);
-  const int warp = uniform(threadIdx.x / kWarpSize), rank = blockIdx.x & (plan.cluster - 1);
+  const int warp = same_in_warp(threadIdx.x / kWarpSize), rank = blockIdx.x & (plan.cluster - 1);
   const bool schedules = warp == 0 && rank == 0, loads = warp == 1;
 
   Scheduler scheduler(plan);

@@ -3,6 +3,7 @@
 
 #include <cuda.h>
 
+#include "common/cuda/cluster.cuh"
 #include "grouped_gemm/grouped_gemm.h"
 #include "grouped_gemm/wgmma.cuh"
 
@@ -93,15 +94,6 @@ __device__ __forceinline__ void wait_for_panel_stores() {
   asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
-// The address of the same variable in block `rank` of the cluster.
-__device__ __forceinline__ uint32_t address_in_block(const void* variable, int rank) {
-  uint32_t address;
-  asm("mapa.shared::cluster.u32 %0, %1, %2;"
-      : "=r"(address)
-      : "r"(shared_address(variable)), "r"(rank));
-  return address;
-}
-
 __device__ __forceinline__ void arrive_in_block(Barrier& barrier, int rank) {
   asm volatile(
       "mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in_block(&barrier, rank))
@@ -115,33 +107,15 @@ __device__ __forceinline__ void send_to_block(Value& variable, const Value& valu
   struct Words {
     uint32_t at[sizeof(Value) / 4];
   };
-  const uint32_t to = address_in_block(&variable, rank), signal = address_in_block(&barrier, rank);
-  asm volatile("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], %1;" ::"r"(signal),
+  asm volatile("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], %1;" ::"r"(
+                   address_in_block(&barrier, rank)),
                "n"(sizeof(Value))
                : "memory");
 #pragma unroll
   for (int i = 0; i < sizeof(Value) / 4; ++i) {
-    asm volatile(
-        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(
-            to + 4 * i),
-        "r"(bit_cast<Words>(value).at[i]), "r"(signal)
-        : "memory");
+    const Floats<1> word{__uint_as_float(bit_cast<Words>(value).at[i])};
+    store_in_block(reinterpret_cast<float*>(&variable) + i, word, barrier, rank);
   }
-}
-
-// The halves of a barrier across the cluster. It orders no memory but what publish_barriers()
-// names.
-__device__ __forceinline__ void arrive_at_cluster() {
-  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
-}
-
-__device__ __forceinline__ void wait_for_cluster() {
-  asm volatile("barrier.cluster.wait;" ::: "memory");
-}
-
-// A whole barrier, which orders all memory.
-__device__ __forceinline__ void sync_cluster() {
-  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
 
 #endif  // PADDLE_OPS_HOPPER_CODE

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/cuda/async_copy.cuh"
+#include "common/cuda/reduce.cuh"
 
 namespace paddle_ops {
 
@@ -16,9 +17,6 @@ constexpr int kWarpgroupSize = 128;
 constexpr int kWgmmaDepth = 16;
 
 #if PADDLE_OPS_HOPPER_CODE
-
-// The first lane's value. Where all lanes agree anyway, this lets the compiler know.
-__device__ __forceinline__ int uniform(int value) { return __shfl_sync(0xffffffff, value, 0); }
 
 // A shared-memory address or offset, as descriptors hold it.
 __device__ __forceinline__ uint32_t describe_address(uint32_t address) {

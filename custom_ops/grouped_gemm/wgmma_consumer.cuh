@@ -80,7 +80,7 @@ struct Consumer {
   // warpgroup keeps the tensor cores busy meanwhile: 1 to 3% faster than keeping a stage in flight.
   template <int kRows, int kSteps>
   __device__ __forceinline__ void multiply_stage(int left, int depth) {
-    const uint32_t stage = uniform(describe_address(ring.address(plan, shared)));
+    const uint32_t stage = same_in_warp(describe_address(ring.address(plan, shared)));
     const uint32_t rhs = stage + describe_address(consumer * kPanelBytes);
     const uint32_t lhs = stage + describe_address(kConsumers * kPanelBytes);
     shared.filled[ring.stage].wait(ring.parity);

@@ -76,8 +76,8 @@ struct WgmmaShared {
   __device__ __forceinline__ Tile wait_for_tile(unsigned turn) {
     tile_found[turn % kQueuedTiles].wait(turn / kQueuedTiles % 2);
     Tile tile = tiles[turn % kQueuedTiles];
-    tile.rows = uniform(tile.rows);
-    tile.depth = uniform(tile.depth);
+    tile.rows = same_in_warp(tile.rows);
+    tile.depth = same_in_warp(tile.depth);
     tile_read[turn % kQueuedTiles].arrive();
     return tile;
   }
@@ -124,7 +124,7 @@ class Scheduler {
       if (tile_.rows == 0) return;
       shared.tile_wanted.wait(turn % 2);
       if (plan_.tiles_drawn && lane == 0) number_ = atomicAdd(plan_.tiles_drawn, 1);
-      number_ = uniform(number_) + clusters;
+      number_ = same_in_warp(number_) + clusters;
       tile_ = finder_.find(number_, plan_.schedule, plan_.sizes);
     }
   }

@@ -2,17 +2,13 @@
 // for rows that one block cannot hold, all the threads of a cluster.
 #pragma once
 
-#include "common/cuda/async_copy.cuh"
+#include "common/cuda/cluster.cuh"
 #include "row_norm/row_norm_backward_chunks.cuh"
 
 namespace paddle_ops {
 
 constexpr int kTeamBlockWarps = 16;  // the most, over all of a block's teams
 constexpr int kMostTeamBlocks = 8;
-
-// A value that all lanes share. Through a shuffle, ptxas knows that they do, and keeps it instead
-// of working it out anew for each row.
-__device__ __forceinline__ int same_in_warp(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
 template <typename T>
 __device__ __forceinline__ T* same_in_warp(T* in_shared) {
@@ -49,7 +45,7 @@ class TeamExchange {
       for (Barrier& barrier : shared.arrived) barrier.init(1);
     }
     publish_barriers();
-    synchronise_cluster();
+    meet_cluster();
 #endif
   }
 
@@ -65,15 +61,7 @@ class TeamExchange {
 #if PADDLE_OPS_HOPPER_CODE
     if (threadIdx.x == 0) arrived(turn).arrive_expecting(warps_ * kWarpSlots * sizeof(float));
     if (block >= blocks_) return;
-    // A cluster barrier would also wait for the thread's stores to global memory.
-    asm volatile(
-        "{ .reg .b32 slot, barrier;"
-        " mapa.shared::cluster.u32 slot, %0, %2; mapa.shared::cluster.u32 barrier, %1, %2;"
-        " st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [slot], %3, [barrier]; }"
-        :
-        : "r"(shared_address(slot)), "r"(shared_address(&arrived(turn))), "r"(block),
-          "r"(__float_as_uint(total))
-        : "memory");
+    store_in_block(slot, Floats<1>{total}, arrived(turn), block);
 #endif
   }
 
@@ -94,7 +82,7 @@ class TeamExchange {
   // No block may leave while its stores to the others are under way.
   __device__ __forceinline__ void close() const {
 #if PADDLE_OPS_HOPPER_CODE
-    if (blocks_ > 1) synchronise_cluster();
+    if (blocks_ > 1) meet_cluster();
 #endif
   }
 
@@ -109,8 +97,9 @@ class TeamExchange {
     return reinterpret_cast<Shared*>(slots_)->arrived[turn % 2];
   }
 
-  __device__ __forceinline__ static void synchronise_cluster() {
-    asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+  __device__ __forceinline__ static void meet_cluster() {
+    arrive_at_cluster();
+    wait_for_cluster();
   }
 #endif
 

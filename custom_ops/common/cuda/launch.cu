@@ -3,6 +3,7 @@
 #include <mutex>
 #include <set>
 #include <tuple>
+#include <vector>
 
 #include "common/cuda/launch.cuh"
 
@@ -27,10 +28,20 @@ Card query_card(int index) {
   card.shared_bytes_per_block = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
   card.shared_bytes_per_sm = attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor);
   card.l2_bytes = attribute(cudaDevAttrL2CacheSize);
+  const double transfers = 2 * (attribute(cudaDevAttrMemoryClockRate) / 1e3);  // from kilohertz
+  card.peak_bytes_per_microsecond = transfers * (attribute(cudaDevAttrGlobalMemoryBusWidth) / 8);
 #ifdef PADDLE_OPS_WITH_SM90A
   card.hopper = attribute(cudaDevAttrComputeCapabilityMajor) == 9;
 #endif
   return card;
+}
+
+// Remembered, since asking for the memory's clock is slow.
+const Card& whole_card(int index) {
+  thread_local std::vector<Card> cards;
+  if (cards.size() <= static_cast<size_t>(index)) cards.resize(index + 1);
+  if (cards[index].sm_count == 0) cards[index] = query_card(index);
+  return cards[index];
 }
 
 // Raises the limits once, and to their maximum, so that threads cannot lower them for each other.
@@ -41,7 +52,7 @@ void raise_limits(const void* kernel, const Gpu& gpu, const Launch& shape) {
   if (raised.count({kernel, gpu.index})) return;
   cudaFuncAttributes attributes;
   check_cuda(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
-  const Card card = query_card(gpu.index);
+  const Card& card = whole_card(gpu.index);
   const int dynamic_bytes = card.shared_bytes_per_block - attributes.sharedSizeBytes;
   check_cuda(
       cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, dynamic_bytes),
@@ -76,9 +87,7 @@ struct Configuration : cudaLaunchConfig_t {
 }  // namespace
 
 Card describe_card(int index) {
-  thread_local Card remembered;
-  if (remembered.sm_count == 0 || remembered.index != index) remembered = query_card(index);
-  Card card = remembered;
+  Card card = whole_card(index);
   const char* portable = std::getenv("PADDLE_OPS_PORTABLE");
   if (portable && *portable && std::strcmp(portable, "0") != 0) {
     card.hopper = false;

@@ -8,6 +8,10 @@ namespace paddle_ops {
 constexpr int kWarpSize = 32;
 constexpr unsigned kAllLanes = 0xffffffff;
 
+// A value that all lanes share. Through a shuffle, ptxas knows that they do, and keeps it instead
+// of working it out anew.
+__device__ __forceinline__ int same_in_warp(int value) { return __shfl_sync(kAllLanes, value, 0); }
+
 // Over each aligned run of `lanes` lanes, a power of two. The whole warp must call it.
 __device__ __forceinline__ float warp_sum(float value, int lanes = kWarpSize) {
 #pragma unroll
