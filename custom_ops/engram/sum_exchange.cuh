@@ -1,7 +1,7 @@
 // The shared memory through which the warps and blocks of a row pass their sums.
 #pragma once
 
-#include "common/cuda/async_copy.cuh"
+#include "common/cuda/cluster.cuh"
 #include "engram/sweep.cuh"
 
 namespace paddle_ops {
@@ -13,7 +13,7 @@ class SumExchange {
   // No block may leave while its stores to the others are under way.
   __device__ void finish() const {
 #if PADDLE_OPS_HOPPER_CODE
-    if (sweep_.exchange == Exchange::kCluster) synchronise_cluster();
+    if (sweep_.exchange == Exchange::kCluster) sync_cluster();
 #endif
   }
 
@@ -25,7 +25,7 @@ class SumExchange {
     if (sweep.exchange == Exchange::kCluster) {
       if (threadIdx.x == 0) barriers()[0].init(1), barriers()[1].init(1);
       publish_barriers();
-      synchronise_cluster();
+      sync_cluster();
     }
 #endif
   }
@@ -47,24 +47,12 @@ class SumExchange {
     barriers()[round_ % 2].arrive_expecting(sweep_.sums_per_round * sizeof(float));
   }
 
-  // st.async signals the receiver's barrier itself. A cluster barrier would also wait for all of
-  // the thread's stores to global memory.
   __device__ void send(int block, const float* slot, float value) const {
-    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [%0], %2, [%1];"
-                 :
-                 : "r"(address_in(block, slot)), "r"(address_in(block, barriers() + round_ % 2)),
-                   "f"(value)
-                 : "memory");
+    store_in_block(slot, Floats<1>{value}, barriers()[round_ % 2], block);
   }
 
   __device__ void send(int block, const float* slot, const Floats<4>& values) const {
-    asm volatile(
-        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
-        " [%0], {%2, %3, %4, %5}, [%1];"
-        :
-        : "r"(address_in(block, slot)), "r"(address_in(block, barriers() + round_ % 2)),
-          "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3])
-        : "memory");
+    store_in_block(slot, values, barriers()[round_ % 2], block);
   }
 
   __device__ void wait_for_cluster() const { barriers()[round_ % 2].wait(round_ / 2 % 2); }
@@ -81,18 +69,6 @@ class SumExchange {
  private:
 #if PADDLE_OPS_HOPPER_CODE
   __device__ Barrier* barriers() const { return reinterpret_cast<Barrier*>(shared_); }
-
-  __device__ static uint32_t address_in(int block, const void* own) {
-    uint32_t address;
-    asm("mapa.shared::cluster.u32 %0, %1, %2;"
-        : "=r"(address)
-        : "r"(shared_address(own)), "r"(block));
-    return address;
-  }
-
-  __device__ static void synchronise_cluster() {
-    asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
-  }
 #endif
 
   char* shared_;
