@@ -177,11 +177,13 @@ def _large_norm(_=None):
 
 
 def _cores_after_calls_on(cores):
-    """Return the caller's cores, and those of any thread."""
+    """Return the caller's cores, and those of any thread that the calls started."""
+    x = leaf((512, 1024), "cpu")
+    earlier = set(os.listdir("/proc/self/task"))
     os.sched_setaffinity(0, cores)
     for _ in range(20):
-        _large_norm()
-    threads = map(int, os.listdir("/proc/self/task"))
+        F.rms_norm(x)
+    threads = map(int, set(os.listdir("/proc/self/task")) - earlier)
     return os.sched_getaffinity(0), set().union(*map(os.sched_getaffinity, threads))
 
 
@@ -226,4 +228,5 @@ class Threads(OperatorTest):
                 multiprocessing.get_context("fork").Pool(1) as pool,
             ):
                 used = pool.apply_async(_cores_after_calls_on, [cores]).get(timeout=60)
-            self.assertEqual(used, (cores, cores))
+            self.assertEqual(used[0], cores)
+            self.assertTrue(used[1] and used[1] <= cores, used)

@@ -86,6 +86,10 @@ class Tolerance:
         return float(np.nan_to_num(shares, nan=np.inf, posinf=np.inf).max(initial=0))
 
 
+# For cases whose sums are so long that in float64 the reference itself drifts past the tolerance.
+NARROW_DTYPES = ("float32", "float16", "bfloat16")
+
+
 @dataclass(frozen=True)
 class Case:
     """A small call of one public function, for `check` and for the tests that cover them all."""

@@ -124,7 +124,9 @@ CASES = [
         partial(fn_arguments, (2, 7, 51), width=11, data_format="NLC"),
         "NLC, 11 taps",
     ),
-    Case("causal_conv1d_varlen", partial(varlen_arguments, _LENGTHS, 24, width=7), "7 taps"),
+    Case(
+        "causal_conv1d_varlen", partial(varlen_arguments, _LENGTHS, 24, width=7, unused=1), "7 taps"
+    ),
     Case("causal_conv1d_varlen", partial(varlen_arguments, _LENGTHS, 24, unused=3)),
     Case("causal_conv1d_varlen_states", partial(states_arguments, _LENGTHS, 24, 4)),
     Case("causal_conv1d_update", partial(update_arguments, (3, 40))),

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from ..compare import Case, Draw
+from ..compare import NARROW_DTYPES, Case, Draw
 
 NORMS = ("group_norm", "instance_norm", "batch_norm")
 
@@ -66,7 +66,17 @@ CASES = [
         ("group_norm", "samples in a cluster", (5, 16, 12, 12), {"num_groups": 2}),
         ("group_norm", "wide groups", (2, 80, 4, 4), {"num_groups": 2}),
         ("group_norm", "no spatial axis", (5, 640), {"num_groups": 2}),
-        ("batch_norm", "long odd channels", (9, 8, 61, 61), {}),
-        ("batch_norm", "channel-last team", (4, 16, 40, 40), {"channel_last": True}),
+    )
+]
+CASES += [
+    Case(
+        "batch_norm",
+        partial(arguments, "batch_norm", shape, **options),
+        label,
+        dtypes=NARROW_DTYPES,
+    )
+    for label, shape, options in (
+        ("long odd channels", (9, 8, 61, 61), {}),
+        ("channel-last team", (4, 16, 40, 40), {"channel_last": True}),
     )
 ]

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ... import reference
-from ..compare import Case, Draw, Sample, Tolerance, materialise
+from ..compare import NARROW_DTYPES, Case, Draw, Sample, Tolerance, materialise
 from ..tensors import default_place, to_numpy, to_tensor
 
 # The gate is a sum over the row, whose rounding reaches every element of it.
@@ -162,8 +162,15 @@ CASES = [
         partial(gate_conv_arguments, (1, 9, 3, 648), taps=6),
         "six taps, a row over several blocks",
         TOLERANCE,
+        NARROW_DTYPES,
     ),
-    Case("engram_gate_conv", partial(gate_conv_arguments, (1, 6, 4, 768)), "full block", TOLERANCE),
+    Case(
+        "engram_gate_conv",
+        partial(gate_conv_arguments, (1, 6, 4, 768)),
+        "full block",
+        TOLERANCE,
+        NARROW_DTYPES,
+    ),
     Case("engram_gate_conv_backward", partial(backward_arguments, (2, 20, 256)), "", TOLERANCE),
     Case("engram_decode", partial(decode_arguments, (3, 256), 128, 9, dilation=3), "", TOLERANCE),
     Case("engram_decode", partial(decode_arguments, (2, 3, 45), 77, 2), "odd sizes", TOLERANCE),

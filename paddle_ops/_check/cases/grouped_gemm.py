@@ -50,7 +50,7 @@ CASES = [
 ]
 # Each reaches another GPU kernel, and its gradients the other two forms.
 CASES += [
-    Case("batched_gemm", partial(arguments, "plain", sizes, k, n, spare_rows=0), label)
+    Case("batched_gemm", partial(arguments, "plain", sizes, k, n, spare_rows=1), label)
     for label, sizes, k, n in (
         ("many groups", (1, 0, 3, 2) * 35, 8, 264),
         ("long sums", (968,), 8, 8),
