@@ -20,44 +20,21 @@ class BranchSums : public SumExchange {
     const int lane = threadIdx.x % kWarpSize, own = lane / lanes * kSumsPerRow;
     place_ = pinned((own < sweep.sums_per_block ? own : -1) * kWarpSize + lane % lanes);
     adds_ = __all_sync(kAllLanes, threadIdx.x / kWarpSize == sweep.adder);
-    // For racecheck, which misreads the other barriers if the whole block never meets.
-    wait<kEveryone>(blockDim.x);
-  }
-
-  __device__ void finish() const {
-    wait<kEveryone>(blockDim.x);
-    SumExchange::finish();
+    if (threadIdx.x == 0) posted().init(sweep.warps * kWarpSize);
   }
 
   __device__ bool only_adds() const { return adds_ && sweep_.adder == sweep_.warps; }
 
-  // The work of a warp that only adds. `factors` are those of the thread's branch, by step.
-  __device__ void serve(Factors<float>* factors, const Gate<float>& gate) {
-    while (true) {
-      wait<kPosted>(blockDim.x);
-      const int step = reinterpret_cast<const int4*>(first_slot())->w;
-      if (__any_sync(kAllLanes, step == kNoStep)) return;
-      share_out(across_lanes(across_warps()));
-      find_slopes(factors[step], gate);
-    }
-  }
-
-  // By the others, after their last round.
-  __device__ void dismiss_adder() const {
-    if (sweep_.adder == sweep_.warps) post({}, kNoStep);
-  }
-
-  __device__ void synchronise_sweepers() const { wait<kSweepers>(sweep_.warps * kWarpSize); }
-
   // Σdy·v, Σdm·v and Σv² over the thread's columns.
-  __device__ void post(const Floats<3>& terms, int step) const {
-    *reinterpret_cast<float4*>(slot_) = {terms[0], terms[1], terms[2], __int_as_float(step)};
-    if (!adds_) arrive<kPosted>();
+  __device__ void post(const Floats<3>& terms) const {
+    *reinterpret_cast<float4*>(slot_) = {terms[0], terms[1], terms[2], 0};
+    posted().arrive();
   }
 
   __device__ void add_in_block() const {
     if (!adds_) return;
-    wait<kPosted>(blockDim.x);
+    posted().wait(round_ % 2);
+    __syncwarp();
     share_out(across_lanes(across_warps()));
   }
 
@@ -84,27 +61,20 @@ class BranchSums : public SumExchange {
     }
     if (leads()) factors.per_unit = factors.slopes(sums[0], sums[1], gate.mean(sums[2]));
     __syncwarp();
-    arrive<kFound>();
+    asm volatile("bar.arrive %0, %1;" ::"n"(kFound), "r"(blockDim.x) : "memory");
     ++round_;
   }
 
   __device__ void wait_for_slopes() const {
-    if (!adds_) wait<kFound>(blockDim.x);
+    if (!adds_) asm volatile("bar.sync %0, %1;" ::"n"(kFound), "r"(blockDim.x) : "memory");
   }
 
  private:
-  static constexpr int kEveryone = 0, kPosted = 1, kFound = 2, kSweepers = 3;  // named barriers
-  static constexpr int kNoStep = -1;
+  static constexpr int kFound = 1;  // a named barrier
 
-  template <int kBarrier>
-  __device__ static void arrive() {
-    asm volatile("bar.arrive %0, %1;" ::"n"(kBarrier), "r"(blockDim.x) : "memory");
-  }
-
-  template <int kBarrier>
-  __device__ static void wait(int threads) {
-    asm volatile("bar.sync %0, %1;" ::"n"(kBarrier), "r"(threads) : "memory");
-  }
+  // Every thread arrives itself. racecheck does not follow a named barrier in this direction, nor
+  // one lane that arrives for its warp, and neither is faster.
+  __device__ Barrier& posted() const { return barriers()[2]; }
 
   __device__ static Floats<3> sums_at(const void* slot) {
     const float4 sums = *static_cast<const float4*>(slot);

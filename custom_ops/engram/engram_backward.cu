@@ -68,10 +68,6 @@ __global__ void __launch_bounds__(most_threads<T>(kTaps))
   Factors<float>* const factors =
       all_factors + (kLanes == kWarpSize ? 0 : pinned(columns.branch * capacity));
   Token* const table = reinterpret_cast<Token*>(all_factors + args.branches * capacity);
-  if (sums.only_adds()) {
-    sums.serve(factors, gate);
-    return sums.finish();
-  }
 
   free += ring_row_bytes(kAligned);
   const Parked<kVectorLength<T>, ring_row_bytes(kAligned)> w{free};
@@ -82,7 +78,7 @@ __global__ void __launch_bounds__(most_threads<T>(kTaps))
   const Output<T, kAligned> dhs(args.dh, args, columns), dks(args.dk, args, columns);
   constexpr int kFromVToDy = lasting_rows(kTaps) * ring_row_bytes(kAligned) / sizeof(float);
   const SharedGradient<T, kAligned, kLanes, kFromVToDy> dvs(args, columns);
-  const int threads = sweep.warps * kWarpSize;
+  const bool sweeps = !sums.only_adds();
 
   Vector dz_m[kTaps] = {}, dw{};
   const int end = min((blockIdx.z + 1) * sweep.run, sweep.positions);
@@ -90,13 +86,13 @@ __global__ void __launch_bounds__(most_threads<T>(kTaps))
     // The first steps own no token: they lead up to the first dz.
     const int last = min(first + sweep.piece, end), steps = kTaps + last - first;
     const int entries = steps + kTaps + kStages;
-    sums.synchronise_sweepers();
-    for (int i = threadIdx.x; i < entries; i += threads) {
+    __syncthreads();
+    for (int i = threadIdx.x; i < entries; i += blockDim.x) {
       table[i] = i > 0 && i < steps + kTaps - 1
                      ? Token::at(first - kTaps + i, first, last, skipped, args, sweep)
                      : Token::hole();
     }
-    sums.synchronise_sweepers();
+    __syncthreads();
 
     const auto fetch = [&](unsigned step) {
       const Token token = table[step], lead = table[step + kTaps];
@@ -104,16 +100,18 @@ __global__ void __launch_bounds__(most_threads<T>(kTaps))
       if (lead.exists()) fetch_rows<kAligned>(step + kTaps, lead.index, sweep, vs, dys);
       commit_copies();
     };
+    if (sweeps) {
 #pragma unroll(kAligned ? kTaps : 1)
-    for (int step = 1; step < kTaps; ++step) {
-      if (table[step].exists()) fetch_rows<kAligned>(step, table[step].index, sweep, vs);
-    }
+      for (int step = 1; step < kTaps; ++step) {
+        if (table[step].exists()) fetch_rows<kAligned>(step, table[step].index, sweep, vs);
+      }
 #pragma unroll(kAligned ? kStages : 1)
-    for (int step = 0; step < kStages; ++step) fetch(step);
+      for (int step = 0; step < kStages; ++step) fetch(step);
+    }
 
     // After the fetch, so that a short run waits for memory less often.
     const Parameters<kVectorLength<T>, kTaps> parameters(args, columns);
-    for (int i = threadIdx.x; i < entries * args.branches; i += threads) {
+    for (int i = threadIdx.x; i < entries * args.branches; i += blockDim.x) {
       const int step = i % entries, branch = i / entries;
       const Token token = table[step];
       all_factors[branch * capacity + step] =
@@ -121,16 +119,26 @@ __global__ void __launch_bounds__(most_threads<T>(kTaps))
               ? gate.factors(Statistics<float>::load(args, token.index * args.branches + branch))
               : Factors<float>{};
     }
-    w.write(parameters.w_h * parameters.w_k);
+    if (sweeps) w.write(parameters.w_h * parameters.w_k);
     Vector taps[kTaps];
 #pragma unroll
     for (int lag = 0; lag < kTaps; ++lag) taps[lag] = parameters.taps[lag] * parameters.w_v;
-    if constexpr (!kAligned) {
+    if (!kAligned && sweeps) {
       wait_for_row<kStages - 1, kAligned>();
 #pragma unroll 1
       for (int step = 1; step < kTaps; ++step) vs.read_and_keep(step, table[step].index);
     }
-    sums.synchronise_sweepers();
+    __syncthreads();
+
+    if (!sweeps) {
+#pragma unroll 1
+      for (int step = 1; step < steps; ++step) {
+        if (!table[step].is_active()) continue;
+        sums.add_in_block();
+        sums.find_slopes(factors[step], gate);
+      }
+      continue;
+    }
 
     Vector dz[kTaps] = {};  // of the tokens after the step's own
     Vector dv{};            // of the step's token, but for the term that needs its slopes
@@ -166,7 +174,7 @@ __global__ void __launch_bounds__(most_threads<T>(kTaps))
           add_product_if(seen, dz_m[lag], m, dz[lag]);
         }
         const Vector dy = dys.reread(next);
-        sums.post({sum(dy * v), sum(dm * v), sum(v * v)}, next);
+        sums.post({sum(dy * v), sum(dm * v), sum(v * v)});
         dv = dy * factors[next].alpha + dm * factors[next].scale;
       }
 #pragma unroll
@@ -189,8 +197,7 @@ __global__ void __launch_bounds__(most_threads<T>(kTaps))
       if (next_is_active) sums.add_in_block();
     }
   }
-  sums.dismiss_adder();
-  write_partials(args, columns, dw, dz_m, partials);
+  if (sweeps) write_partials(args, columns, dw, dz_m, partials);
   sums.finish();
 }
 

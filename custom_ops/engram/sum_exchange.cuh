@@ -66,11 +66,10 @@ class SumExchange {
   const Sweep& sweep_;
   unsigned round_ = 0;
 
- private:
-#if PADDLE_OPS_HOPPER_CODE
+  // The first two are the cluster's. The third is free.
   __device__ Barrier* barriers() const { return reinterpret_cast<Barrier*>(shared_); }
-#endif
 
+ private:
   char* shared_;
 };
 

@@ -20,7 +20,7 @@ constexpr int kSumsPerRow = 4;
 constexpr int kSumsPerGather = 4 * kWarpSize, kBlocksPerGather = 4;
 // Tokens beside a piece's own: halos, and holes to fetch ahead.
 constexpr int kTableMargin = 3 * kMostTaps;
-constexpr int kBarrierBytes = 16;
+constexpr int kBarrierBytes = 32;
 
 // A warp's part of one row of a ring. Unaligned, each of up to 8 branches has one chunk more.
 constexpr int ring_row_bytes(bool aligned) { return 16 * (aligned ? kWarpSize : kWarpSize + 8); }

@@ -26,13 +26,12 @@ __device__ __forceinline__ void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
-#if PADDLE_OPS_HOPPER_CODE
-
 // An mbarrier in shared memory. A phase ends when all arrivals and all expected bytes are in.
 struct Barrier {
   uint64_t state;
 
-  // By one thread, followed by publish_barriers() and a block or cluster barrier.
+  // By one thread, followed by a block barrier. For a cluster or the copy engine, call
+  // publish_barriers() between them.
   __device__ __forceinline__ void init(int arrivals) {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)),
                  "r"(arrivals)
@@ -43,18 +42,24 @@ struct Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
   }
 
+#if PADDLE_OPS_HOPPER_CODE
   __device__ __forceinline__ void arrive_expecting(uint32_t bytes) {
     asm volatile(
         "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
         "r"(bytes)
         : "memory");
   }
+#endif
 
   // Waits for the end of the phase with this parity; the first has parity 0.
   __device__ __forceinline__ void wait(uint32_t parity) {
     for (uint32_t done = 0, tries = 0; !done; ++tries) {
       asm volatile(
+#if PADDLE_OPS_HOPPER_CODE
           "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;"
+#else
+          "{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2;"
+#endif
           " selp.u32 %0, 1, 0, p; }"
           : "=r"(done)
           : "r"(shared_address(this)), "r"(parity)
@@ -65,6 +70,8 @@ struct Barrier {
     }
   }
 };
+
+#if PADDLE_OPS_HOPPER_CODE
 
 __device__ __forceinline__ void publish_barriers() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
