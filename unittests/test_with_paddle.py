@@ -42,7 +42,8 @@ def input_specs(samples):
 
 def batches(call, samples):
     yield samples
-    if "batch_sizes" not in call.options:  # sizes in a list fix the number of rows
+    # Sizes in a list fix the number of rows, and SOT refuses to trace an empty batch.
+    if "batch_sizes" not in call.options and len(next(iter(samples.values())).values) > 1:
         yield with_a_smaller_batch(samples)
 
 
