@@ -166,7 +166,10 @@ def cpu_cases() -> Iterator[Case]:
     case = partial(_case, dtype="float32")
     for function in ("group_norm", "instance_norm", "batch_norm"):
         yield case(function, (8, 128, 32, 32), "headline")
-    yield case("batch_norm", (4, 256, 28, 28), "required")
+    for batch in BATCHED[:3]:
+        yield case("batch_norm", batch, "required")
+    smallest, groups = GROUPED[-1]
+    yield case("group_norm", smallest, "required", groups=groups)
     yield case("group_norm", (8, 128, 32, 32), "options", channel_last=True, activation="silu")
     yield case("batch_norm", (8, 128, 32, 32), "options", channel_last=True)
     yield case("batch_norm", (32, 512, 7, 7), "options")
