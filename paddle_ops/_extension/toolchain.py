@@ -126,7 +126,8 @@ class Toolchain:
         self._cache = ["ccache"] if shutil.which("ccache") and len(cxx) == 1 else []
         if self.cuda_home:
             self._nvcc = str(self.cuda_home / "bin/nvcc")
-            if version_of([self._nvcc]).startswith("11."):  # sm_90a came with CUDA 12
+            # sm_90a came with CUDA 12.0, and the clusters' st.async with 12.1.
+            if version_of([self._nvcc]).startswith(("11.", "12.0.")):
                 self._archs = [arch.rstrip("a") for arch in archs]
             if "90a" in self._archs:
                 self.defines.append("-DPADDLE_OPS_WITH_SM90A")
