@@ -71,12 +71,12 @@ CASES = [
 CASES += [
     Case(
         "batch_norm",
-        partial(arguments, "batch_norm", shape, **options),
+        partial(arguments, "batch_norm", shape, channel_last=last),
         label,
         dtypes=NARROW_DTYPES,
     )
-    for label, shape, options in (
-        ("long odd channels", (9, 8, 61, 61), {}),
-        ("channel-last team", (4, 16, 40, 40), {"channel_last": True}),
+    for label, shape, last in (
+        ("long odd channels", (9, 8, 61, 61), False),
+        ("channel-last team", (4, 16, 40, 40), True),
     )
 ]
