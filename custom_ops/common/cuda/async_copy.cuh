@@ -82,16 +82,6 @@ __device__ __forceinline__ void fence_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-// One thread copies a run of bytes. Addresses and size are multiples of 16.
-__device__ __forceinline__ void bulk_load(void* to, const void* from, uint32_t bytes,
-                                          Barrier& barrier) {
-  asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
-          "r"(shared_address(to)),
-      "l"(from), "r"(bytes), "r"(shared_address(&barrier))
-      : "memory");
-}
-
 #endif  // PADDLE_OPS_HOPPER_CODE
 
 }  // namespace paddle_ops

@@ -49,18 +49,4 @@ __device__ __forceinline__ Floats<N> block_sum(const Floats<N>& values, SumSlots
       Floats<N>::from([&](int i) { return lane < warps ? slots.of_warp[i][first + lane] : 0.f; }));
 }
 
-// block_sum for a block of whole warps and one row, with no branch on its shape.
-template <int N>
-__device__ __forceinline__ Floats<N> warps_sum(const Floats<N>& values, SumSlots<N>& slots) {
-  const Floats<N> own = warp_sum(values);
-  const unsigned lane = threadIdx.x % kWarpSize;
-#pragma unroll
-  for (int i = 0; i < N; ++i) {
-    if (lane == 0) slots.of_warp[i][threadIdx.x / kWarpSize] = own[i];
-  }
-  __syncthreads();
-  return warp_sum(Floats<N>::from(
-      [&](int i) { return lane < blockDim.x / kWarpSize ? slots.of_warp[i][lane] : 0.f; }));
-}
-
 }  // namespace paddle_ops
