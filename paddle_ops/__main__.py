@@ -20,7 +20,8 @@ from ._extension.library import load
 
 def build_command(families: Sequence[str]) -> int:
     """Compile the operators now instead of on first use."""
-    if any(map(lacks_nvcc, families)):
+    archs = toolchain.cuda_archs()
+    if any(lacks_nvcc(cache.library_path(family, archs), archs) for family in families):
         raise toolchain.BuildError(
             "paddle_ops cannot build its GPU kernels: nvcc was not found. Install the CUDA "
             "toolkit, and put nvcc on PATH or set CUDA_HOME."

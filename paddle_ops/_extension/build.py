@@ -26,19 +26,21 @@ _MOST_LINES_SHOWN = 60
 _cores = threading.Semaphore(len(os.sched_getaffinity(0)))
 
 
-def lacks_nvcc(family: str) -> bool:
-    """Tell whether the family's GPU kernels are wanted, but are neither built nor buildable."""
-    archs = cuda_archs()
-    return bool(archs) and not cache.library_path(family, archs).exists() and not find_cuda_home()
+def lacks_nvcc(library: Path, archs: Sequence[str]) -> bool:
+    """Tell whether a library has GPU kernels, and is neither built nor buildable."""
+    return bool(archs) and not library.exists() and find_cuda_home() is None
 
 
 def library_for(family: str) -> Path:
     """Return the family's library, building it if the cache lacks it."""
     if family not in cache.FAMILIES:
         raise ValueError(f"family must be one of {', '.join(cache.FAMILIES)}, but is {family!r}")
-    # CPU tensors work without nvcc; the library refuses the first GPU tensor.
-    archs = () if lacks_nvcc(family) else cuda_archs()
+    archs = cuda_archs()
     target = cache.library_path(family, archs)
+    if lacks_nvcc(target, archs):
+        # CPU tensors still work; the library refuses the first GPU tensor.
+        archs = ()
+        target = cache.library_path(family, archs)
     return cache.make_once(target, lambda scratch: _build(family, archs, scratch))
 
 
