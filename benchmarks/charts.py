@@ -53,7 +53,7 @@ def draw_every_case(path: Path) -> None:
     canvas = _canvas(height=5)
     for family, axes in zip(FAMILIES, canvas.subplots(2, 3, sharex=True, sharey=True).flat):
         own = [figure for figure in gpu if figure.family == family and figure.best_peer]
-        losses = [round(figure.ratio, 2) < LEVEL for figure in own]
+        losses = [figure.loses for figure in own]
         axes.scatter(
             [figure.us for figure in own],
             [min(figure.ratio, _LARGEST_RATIO_SHOWN) for figure in own],

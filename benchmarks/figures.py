@@ -46,6 +46,10 @@ class Figure:
     def ratio(self) -> float:
         return self.best_peer[0] / self.us if self.best_peer else float("nan")
 
+    @property
+    def loses(self) -> bool:
+        return round(self.ratio, 2) < LEVEL
+
 
 def load(place: str) -> tuple[dict[str, dict[str, Any]], list[Figure]]:
     """Return each family's run, and all figures."""

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from . import charts
-from .figures import FAMILIES, LEVEL, OURS, PROJECT, Figure, load
+from .figures import FAMILIES, OURS, PROJECT, Figure, load
 
 PAGES = ("README.md", "docs/performance.md", "docs/performance-cases.md")
 
@@ -26,7 +26,7 @@ def _versus(figure: Figure) -> list[str]:
         return ["", ""]
     us, name = figure.best_peer
     ratio = f"{figure.ratio:.2f}×"
-    return [f"{us:.1f} {name}", f"**{ratio}**" if round(figure.ratio, 2) < LEVEL else ratio]
+    return [f"{us:.1f} {name}", f"**{ratio}**" if figure.loses else ratio]
 
 
 def _gpu_table(figures: Sequence[Figure]) -> str:

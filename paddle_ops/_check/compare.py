@@ -12,7 +12,7 @@ from paddle import Tensor
 
 from .. import functional, reference
 from .._extension.versions import dtype_name
-from .tensors import EPSILON, default_place, rounded, to_numpy, to_tensor
+from .tensors import EPSILON, default_place, dtypes_on, rounded, to_numpy, to_tensor
 
 # Makes a tensor from (values, dtype, place). Tests pass ones that make views.
 Layout = Callable[[np.ndarray, str, str], Tensor]
@@ -87,7 +87,7 @@ class Tolerance:
 
 
 # For cases whose sums are so long that in float64 the reference itself drifts past the tolerance.
-NARROW_DTYPES = ("float32", "float16", "bfloat16")
+NARROW_DTYPES = tuple(dtypes_on("gpu"))
 
 
 @dataclass(frozen=True)
