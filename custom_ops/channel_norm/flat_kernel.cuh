@@ -104,8 +104,8 @@ __global__ void __launch_bounds__(FlatPlan::kMostThreads)
     dispatch_activation(Pass::kFindsMean ? pass.activation : Activation::kNone, [&](auto applied) {
       const auto results = Floats<kVector>::from(
           [&](int i) { return pass.result(applied, channel(i), x[i], dz[i]); });
-      store_whole(pass.output.template as<T>() + int64_t{sample} * plan.channels + column,
-                  narrow<T>(results), CachePolicy(false));
+      store(pass.output.template as<T>() + int64_t{sample} * plan.channels + column,
+            narrow<T>(results), CachePolicy(false));
     });
   }
   if constexpr (!Pass::kFindsMean) {

@@ -27,7 +27,7 @@ __device__ __forceinline__ void write_tile(const Pass& pass, const Slots<T, Pass
                    return pass.result(activation, channels[i % Tile::kChannels], x[i], dy[i]);
                  }));
                  if (tile.is_inner(cursor)) {
-                   store_whole(output + tile.offset(cursor), results, last_use);
+                   store(output + tile.offset(cursor), results, last_use);
                  } else {
                    store_piece<Tile>(output, tile.piece(cursor), results, last_use);
                  }

@@ -2,30 +2,9 @@
 #pragma once
 
 #include "channel_norm/schedule.cuh"
+#include "common/cuda/cache_policy.cuh"
 
 namespace paddle_ops {
-
-// A hint for L2, on whether the data will be wanted again.
-struct CachePolicy {
-  uint64_t bits;
-
-  __device__ __forceinline__ explicit CachePolicy(bool evict_first) {
-    uint64_t first, normal;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
-    bits = evict_first ? first : normal;
-  }
-};
-
-// To an address in shared memory. The max changes nothing, but keeps ptxas from splitting the
-// address into a register and a uniform one: with a hint, 13.0 encodes that as an illegal
-// instruction.
-__device__ __forceinline__ void copy_piece(uint32_t to, const void* from, CachePolicy policy) {
-  asm volatile(
-      "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(max(to, threadIdx.x)),
-      "l"(from), "l"(policy.bits)
-      : "memory");
-}
 
 // A thread sums deviations from one of its values. The median of three is never a lone outlier,
 // about which the squares would cancel.
@@ -48,19 +27,11 @@ __device__ __forceinline__ float median(Piece piece, const Floats<kVector>& x) {
   return median(a, b, c);
 }
 
-template <typename T, int kVector>
-__device__ __forceinline__ void store_whole(T* to, const Packed<T, kVector>& packed,
-                                            CachePolicy policy) {
-  asm volatile("st.global.L2::cache_hint.v4.b32 [%0], {%1, %2, %3, %4}, %5;" ::"l"(to),
-               "r"(packed.words[0]), "r"(packed.words[1]), "r"(packed.words[2]),
-               "r"(packed.words[3]), "l"(policy.bits));
-}
-
 template <typename Tile, typename T, int kVector>
 __device__ __forceinline__ void store_piece(T* to, Piece piece, const Packed<T, kVector>& packed,
                                             CachePolicy policy) {
   if (Tile::kAligned && piece.end - piece.begin == kVector) {
-    return store_whole(to + piece.offset, packed, policy);
+    return store(to + piece.offset, packed, policy);
   }
   using Word = typename Packed<T, 1>::Word;
 #pragma unroll

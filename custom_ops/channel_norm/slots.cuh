@@ -100,7 +100,7 @@ class Slots {
       if (slot < wanted && next.tile.is_readable(cursor)) {
 #pragma unroll
         for (int input = 0; input < kInputs; ++input) {
-          copy_piece(at + input * input_bytes(), source(input, next.tile.offset(cursor)),
+          copy_async(at + input * input_bytes(), source(input, next.tile.offset(cursor)),
                      next.policy);
         }
       } else if (slot < wanted) {

@@ -2,6 +2,7 @@
 // the product at the start of its own shared memory.
 #pragma once
 
+#include "common/cuda/mma.cuh"
 #include "common/cuda/reduce.cuh"
 
 namespace paddle_ops {
@@ -20,21 +21,6 @@ struct TileProduct {
   int64_t e_stride, matrix_stride, depth;
   int rows, columns;
 };
-
-template <typename T>
-__device__ void mma(float (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]) {
-#define PADDLE_OPS_MMA(type)                                                 \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                       \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
-  if constexpr (std::is_same_v<T, Half>) {
-    PADDLE_OPS_MMA("f16");
-  } else {
-    PADDLE_OPS_MMA("bf16");
-  }
-#undef PADDLE_OPS_MMA
-}
 
 // For 16-bit operands whose rows are aligned. They go from memory straight into mma's fragments,
 // which is possible because the order of the columns, and of the terms of a sum, is ours to choose.
@@ -108,7 +94,8 @@ class MmaProduct {
           }
 #pragma unroll
           for (int i = 0; i < 2; ++i) {
-            mma<T>(products[i][pair], a, {e[i].words[term / 2], e[i].words[term / 2 + 1]});
+            mma<T>(products[i][pair], {a[0], a[1], a[2], a[3]},
+                   {e[i].words[term / 2], e[i].words[term / 2 + 1]});
           }
         }
       }

@@ -2,8 +2,8 @@
 // plain multiply-adds for float32, which tensor cores would round.
 #pragma once
 
+#include "common/cuda/mma.cuh"
 #include "grouped_gemm/block_gemm.cuh"
-#include "grouped_gemm/mma.cuh"
 
 namespace paddle_ops {
 

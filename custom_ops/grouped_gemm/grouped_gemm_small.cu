@@ -1,8 +1,8 @@
 // The kernel for products so small that only latency counts. Tiles of 32 × 32 spread them over the
 // card, the block's place in the grid names its tile, and its warps share out the reduced axis, so
 // that all loads are in flight at once.
+#include "common/cuda/mma.cuh"
 #include "grouped_gemm/groups.cuh"
-#include "grouped_gemm/mma.cuh"
 
 namespace paddle_ops {
 namespace {

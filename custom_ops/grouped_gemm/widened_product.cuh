@@ -2,8 +2,8 @@
 // multiply-adds, but it needs a sixteenth of their issue slots. Every product is exact.
 #pragma once
 
+#include "common/cuda/mma.cuh"
 #include "grouped_gemm/block_gemm.cuh"
-#include "grouped_gemm/mma.cuh"
 
 namespace paddle_ops {
 

@@ -5,6 +5,7 @@
 // A thread holds two vectors, and requests their parameters at once, where latency counts. Where
 // throughput counts it holds four or eight, and spends no registers on parameters until it writes.
 
+#include "common/cuda/cache_policy.cuh"
 #include "common/divisor.h"
 #include "row_norm/row_norm_columns.cuh"
 
@@ -55,14 +56,8 @@ struct Runs {
   __device__ __forceinline__ Packed<T, N> read(const T* row, int v) const {
     Packed<T, N> packed = {};
     if constexpr (kStreams) {
-      uint64_t policy;
-      asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-      auto& [a, b, c, d] = packed.words;
-      if (has(v)) {
-        asm volatile("ld.global.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
-                     : "=r"(a), "=r"(b), "=r"(c), "=r"(d)
-                     : "l"(at(row, v)), "l"(policy));
-      }
+      const CachePolicy evict_first(true);
+      if (has(v)) packed = load<N>(at(row, v), evict_first);
     } else if (has(v)) {
       packed = load<N>(at(row, v));
     }

@@ -21,23 +21,29 @@ __device__ __forceinline__ uint4 load_four_blocks(const void* line) {
   return blocks;
 }
 
-// Adds a · b for 16 × 16 operands. a's blocks go down the rows first, and b's along the reduced
-// axis first. Lane l's sums[j][2h + e] is at row 8h + l / 4 and column 8j + 2(l mod 4) + e.
+// Adds a · b for a 16 × 16 a, whose blocks go down the rows first, and a 16 × 8 b. Lane l's
+// sums[2h + e] is at row 8h + l / 4 and column 2(l mod 4) + e.
 template <typename T>
-__device__ __forceinline__ void mma(float (&sums)[2][4], uint4 a, uint4 b) {
-#define PADDLE_OPS_MMA(type, sum, first, second)                             \
+__device__ __forceinline__ void mma(float (&sums)[4], uint4 a, uint2 b) {
+#define PADDLE_OPS_MMA(type)                                                 \
   asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])               \
-      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(first), "r"(second))
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y))
   if constexpr (std::is_same_v<T, Half>) {
-    PADDLE_OPS_MMA("f16", sums[0], b.x, b.y);
-    PADDLE_OPS_MMA("f16", sums[1], b.z, b.w);
+    PADDLE_OPS_MMA("f16");
   } else {
-    PADDLE_OPS_MMA("bf16", sums[0], b.x, b.y);
-    PADDLE_OPS_MMA("bf16", sums[1], b.z, b.w);
+    PADDLE_OPS_MMA("bf16");
   }
 #undef PADDLE_OPS_MMA
+}
+
+// The same for a 16 × 16 b, whose blocks go along the reduced axis first. sums[j] is from column
+// 8j.
+template <typename T>
+__device__ __forceinline__ void mma(float (&sums)[2][4], uint4 a, uint4 b) {
+  mma<T>(sums[0], a, {b.x, b.y});
+  mma<T>(sums[1], a, {b.z, b.w});
 }
 
 }  // namespace paddle_ops
