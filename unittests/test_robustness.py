@@ -20,8 +20,6 @@ from .support import (
     portable_gpu_path,
 )
 
-CASES = [case for family in FAMILIES for case in cases_of(family)]
-
 
 def draw(case, dtype="bfloat16"):
     return case.arguments(Draw(dtype if dtype in case.dtypes else case.dtypes[0]))
@@ -60,9 +58,13 @@ def overwrite(given, sources):
                 assert given[name].data_ptr() == address
 
 
-class EveryCase(OperatorTest):
+class EveryCase:
+    """The base of tests that each family gets a class of, so that they can be run apart."""
+
+    family: str
+
     def each_case(self):
-        for case in CASES:
+        for case in cases_of(self.family):
             yield case, f"{case.function} {case.label}"
 
     def assert_same(self, outcome, expected, title):
@@ -155,7 +157,7 @@ class OnTheGpu(EveryCase):
                 )
 
     def test_repeated_ten_thousand_times_memory_does_not_grow(self):
-        for case in {case.function: case for case in CASES}.values():
+        for case in {case.function: case for case in cases_of(self.family)}.values():
             given = materialise(draw(case), "gpu")
             run(case, given)
             before = paddle.device.cuda.memory_allocated()
@@ -164,3 +166,8 @@ class OnTheGpu(EveryCase):
             for _ in range(500):
                 run(case, given)
             self.assertLessEqual(paddle.device.cuda.memory_allocated(), before, case.function)
+
+
+for family, tests in itertools.product(FAMILIES, (Poisoned, OnTheGpu)):
+    name = f"{tests.__name__}_{family}"
+    globals()[name] = type(name, (tests, OperatorTest), {"family": family})
