@@ -67,6 +67,12 @@ def _fla_fn(x: Any, weight: Any, bias: Any) -> Any:
     return causal_conv1d(x.transpose(1, 2), weight, bias, activation="silu")[0].transpose(1, 2)
 
 
+def _fla_update(x: Any, conv_state: Any, weight: Any, bias: Any) -> Any:
+    from fla.modules.causal_conv1d import causal_conv1d_update
+
+    return causal_conv1d_update(x, conv_state, weight=weight, bias=bias, activation="silu")[0]
+
+
 def _paddle_fn(x: Any, weight: Any, bias: Any) -> Any:
     channels, width = weight.shape
     z = paddle.nn.functional.conv1d(x, weight.unsqueeze(1), bias, 1, [width - 1, 0], 1, channels)
@@ -116,7 +122,8 @@ def _fn_case(
     package_takes_it = dilation == 1 and width <= 4 and (channels % 8 == 0 or not channel_last)
     if package_takes_it and (channel_last or not packed):
         peers["causal-conv1d"] = _package_fn
-    if group == "headline":  # it takes most of a minute to tune itself for each D
+    compared = group in ("headline", "required")
+    if compared:  # it takes most of a minute to tune itself for each D
         peers["fla"] = _fla_fn
     labels = (
         (channel_last, "channel-last"),
@@ -133,7 +140,7 @@ def _fn_case(
         group=group,
         target=target,
         formula=partial(_torch_fn, dilation=dilation),
-        formula_peers=("compile",) if group in ("headline", "required") else (),
+        formula_peers=("torch", "compile") if compared else (),
         peers=peers,
         reference=partial(reference.causal_conv1d_fn, activation="silu", dilation=dilation),
         stock=_paddle_fn if dtype == "float32" and dilation == 1 and not packed else None,
@@ -170,8 +177,7 @@ def _update_case(batch: int, channels: int, columns: int, dtype: str = "float16"
         bytes=(2 * (_bytes(x) + _bytes(state)), 0),
         group="required",
         formula=_torch_update,
-        formula_peers=("compile",),
-        peers={"causal-conv1d": _package_update},
+        peers={"causal-conv1d": _package_update, **({"fla": _fla_update} if columns == 4 else {})},
         reference=partial(reference.causal_conv1d_update, activation="silu"),
         stock=_paddle_update if dtype == "float32" else None,
     )

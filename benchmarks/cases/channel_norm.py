@@ -12,7 +12,7 @@ import paddle
 
 from paddle_ops import functional, reference
 
-from ..case import Case, Input
+from ..case import Case, Function, Input
 
 GROUPED = [
     ((8, 128, 32, 32), 32),
@@ -54,6 +54,12 @@ def _cudnn(
     x = x.movedim(-1, 1) if channel_last else x
     y = torch.cudnn_batch_norm(x, weight, bias, running_mean, running_var, True, 0.1, EPSILON)[0]
     return y.movedim(1, -1) if channel_last else y
+
+
+def _liger_group(groups: int, x: Any, weight: Any, bias: Any) -> Any:
+    from liger_kernel.ops.group_norm import LigerGroupNormFunction
+
+    return LigerGroupNormFunction.apply(x, weight, bias, x.shape[1], groups, EPSILON)
 
 
 def _paddle_norm(
@@ -109,8 +115,12 @@ def _case(
     notes += ["channel-last"] * channel_last + ["evaluation"] * (not training)
     notes += [note for note in (activation, dtype) if note and note != "bfloat16"]
     size = math.prod(shape) * (4 if dtype == "float32" else 2)
-    # PyTorch itself hands only float16 and float32 to cuDNN.
-    has_cudnn = function == "batch_norm" and dtype == "float16"
+    compared = group in ("headline", "required")
+    peers: dict[str, Function] = {}
+    if function == "batch_norm" and dtype == "float16":  # PyTorch hands cuDNN no bfloat16
+        peers["cudnn"] = partial(_cudnn, options)
+    if function != "batch_norm" and compared:
+        peers["liger"] = partial(_liger_group, options.get("num_groups", channels))
     return Case(
         " ".join(notes),
         partial(getattr(functional, function), **options),
@@ -119,10 +129,8 @@ def _case(
         group=group,
         target=target,
         formula=partial(_torch_norm, function, options),
-        formula_peers=("torch", "compile")
-        if compiled or group in ("headline", "required")
-        else ("torch",),
-        peers={"cudnn": partial(_cudnn, options)} if has_cudnn else {},
+        formula_peers=("torch", "compile") if compiled or compared else ("torch",),
+        peers=peers,
         reference=partial(getattr(reference, function), **options),
         stock=partial(_paddle_norm, function, options),
     )

@@ -178,6 +178,10 @@ def gpu_cases() -> Iterator[Case]:
     yield _fp8_case("fp8_add", cube, "e4m3fn", "options", y_shape=cube[-1:])
     for function in WRITERS:
         yield _writer_case(function, mlp if function == "silu_and_mul" else (16384, 4096))
+    for rows in (1, 64, 512, 4096):
+        yield _gated_case((rows, 11008), "bfloat16", "sweep", compiled=True)
+    for rows in (1, 512, 8192):
+        yield _fp8_case("fp8_add", (rows, 4096), "e4m3fn", "sweep")
 
 
 def cpu_cases() -> Iterator[Case]:

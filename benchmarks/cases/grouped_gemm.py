@@ -111,7 +111,7 @@ def _case(
     peers: dict[str, Function] = {"blas-loop": partial(_blas_loop, which, sizes)}
     if dtype != "float32" and k % 8 == n % 8 == 0:  # what it accepts
         peers["torch"] = partial(_grouped_mm, which, sizes)
-    if group == "headline" and dtype != "float32":
+    if group in ("headline", "required") and dtype != "float32":
         peers["quack"] = partial(_quack, which, sizes)
     elements = sum(math.prod(tensor) for tensor in (x, weight, y))
     name = f"batched_gemm {which} G={groups} M={m} K={k} N={n}"

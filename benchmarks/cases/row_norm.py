@@ -148,12 +148,7 @@ def _case(
         target=target,
         formula=FORMULAS[function],
         formula_peers=("torch", "compile") if compared else ("torch",),
-        # fla tunes itself for each shape, which takes long.
-        peers={
-            n: f
-            for n, f in PEERS.get(function, {}).items()
-            if compared and (n != "fla" or group == "headline")
-        },
+        peers=PEERS.get(function, {}) if compared else {},
         reference=getattr(reference, function),
         stock=_paddle_layer if function == "layer_norm" else None,
     )
