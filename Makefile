@@ -4,8 +4,9 @@ RUN := $(VENV)/bin/python
 FAMILIES = $(filter-out common,$(notdir $(wildcard custom_ops/*)))
 NATIVE_SOURCES = $(shell find custom_ops unittests -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 SANITIZER_TOOLS = memcheck racecheck initcheck synccheck
+SANITIZER_RUNS = $(foreach tool,$(SANITIZER_TOOLS),$(addprefix $(tool)-,$(FAMILIES)))
 
-.PHONY: demo test test-gpu test-sanitized lint build $(SANITIZER_TOOLS)
+.PHONY: demo test test-gpu test-sanitized lint build $(SANITIZER_TOOLS) $(SANITIZER_RUNS)
 
 demo: build  ## Train a small language model on the fused operators, and on their references.
 	$(RUN) examples/train_lm.py
@@ -16,11 +17,16 @@ test: build  ## Run the suite on every place present.
 # The suite, and every operator under each of compute-sanitizer's tools. `make -j` overlaps them.
 test-gpu: $(SANITIZER_TOOLS) test
 
-# Paddle's pool would hide accesses between tensors, and graph capture needs the pool.
-$(SANITIZER_TOOLS): build
+$(SANITIZER_TOOLS): %: $(addprefix %-,$(FAMILIES))
+
+# Such as racecheck-engram. Paddle's pool would hide accesses between tensors, and graph capture
+# needs the pool.
+$(SANITIZER_RUNS): tool_and_family = $(subst -, ,$@)
+$(SANITIZER_RUNS): build
 	$(RUN) -c 'import paddle; assert paddle.device.cuda.device_count(), "$@ needs a GPU"'
-	FLAGS_use_system_allocator=1 compute-sanitizer --report-api-errors no --error-exitcode 1 --tool $@ \
-	  $(RUN) -m pytest unittests/test_robustness.py -k "layout_on_the_gpu or other_cards or wild"
+	FLAGS_use_system_allocator=1 compute-sanitizer --report-api-errors no --error-exitcode 1 \
+	  --tool $(firstword $(tool_and_family)) $(RUN) -m pytest unittests/test_robustness.py \
+	  -k "$(lastword $(tool_and_family)) and (layout_on_the_gpu or other_cards or wild)"
 
 # Python itself is not instrumented, so the runtimes are preloaded and its leaks ignored.
 # Under ASan, dlopen no longer searches Paddle's own folder for its BLAS.
