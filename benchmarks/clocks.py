@@ -44,6 +44,17 @@ class HostClock:
         return self._times
 
 
+class _Driver:
+    """Calls the CUDA driver's functions by name."""
+
+    def __init__(self) -> None:
+        self._library = ctypes.CDLL("libcuda.so.1")
+
+    def __call__(self, function: str, *arguments: Any) -> None:
+        if status := getattr(self._library, function)(*arguments):
+            raise RuntimeError(f"{function} failed with CUDA error {status}")
+
+
 class KernelClock:
     """The sum of a call's kernels, copies and memsets, as CUPTI reports them through PyTorch."""
 
@@ -52,7 +63,7 @@ class KernelClock:
     def __init__(self) -> None:
         import torch
 
-        self._torch = torch
+        self._torch, self._driver = torch, _Driver()
         # On one stream, the order of the kernels says whose they are.
         torch.cuda.set_stream(torch.cuda.ExternalStream(_paddle_stream()))
         # No contender fills a complex tensor or spins, so those two kernels mark start and stop.
@@ -65,6 +76,9 @@ class KernelClock:
         self._profile.__enter__()
 
     def start(self) -> None:
+        # Lines loaded as evict-last, as torch.compile's often are, would outlive the fill.
+        self._torch.cuda.synchronize()
+        self._driver("cuCtxResetPersistingL2Cache")
         self._evictor.fill_(1)
 
     def stop(self) -> None:
@@ -91,19 +105,15 @@ class EventClock:
     method = "CUDA events"
 
     def __init__(self) -> None:
-        self._driver = ctypes.CDLL("libcuda.so.1")
+        self._driver = _Driver()
         self._stream = ctypes.c_void_p(_paddle_stream())
         # Large enough to keep the card busy while the host queues the call.
         self._evictor = paddle.empty([1 << 28], "int32")
 
-    def _call(self, function: str, *arguments: Any) -> None:
-        if status := getattr(self._driver, function)(*arguments):
-            raise RuntimeError(f"{function} failed with CUDA error {status}")
-
     def _record(self) -> ctypes.c_void_p:
         event = ctypes.c_void_p()
-        self._call("cuEventCreate", ctypes.byref(event), 0)
-        self._call("cuEventRecord", event, self._stream)
+        self._driver("cuEventCreate", ctypes.byref(event), 0)
+        self._driver("cuEventRecord", event, self._stream)
         self._events.append(event)
         return event
 
@@ -113,7 +123,7 @@ class EventClock:
 
     def start(self) -> None:
         memory = ctypes.c_void_p(self._evictor.data_ptr())
-        self._call(
+        self._driver(
             "cuMemsetD32Async", memory, 1, ctypes.c_size_t(self._evictor.shape[0]), self._stream
         )
         self._started = self._record()
@@ -125,10 +135,10 @@ class EventClock:
         paddle.device.synchronize()
         times, milliseconds = [], ctypes.c_float()
         for span in self._spans:
-            self._call("cuEventElapsedTime", ctypes.byref(milliseconds), *span)
+            self._driver("cuEventElapsedTime", ctypes.byref(milliseconds), *span)
             times.append(milliseconds.value * 1000)
         for event in self._events:
-            self._call("cuEventDestroy_v2", event)
+            self._driver("cuEventDestroy_v2", event)
         return times
 
 
