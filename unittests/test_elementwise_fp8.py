@@ -11,7 +11,9 @@ from hypothesis.extra.numpy import mutually_broadcastable_shapes
 
 from paddle_ops import functional as F
 from paddle_ops import reference
-from paddle_ops._check.tensors import dtypes_on, rounded, to_numpy, to_tensor
+from paddle_ops._check.cases import cases_of
+from paddle_ops._check.compare import Draw, materialise
+from paddle_ops._check.tensors import default_place, dtypes_on, rounded, to_numpy, to_tensor
 
 from .fp8_support import (
     ALL_CODES,
@@ -273,6 +275,21 @@ class Layouts(Fp8Test):
         for place in self.each_place():
             total = F.fp8_add(fp8_tensor(x, place, layout), fp8_tensor(y, place), format="e4m3fn")
             self.assert_rounded(total, values_of(x, "e4m3fn") + values_of(y, "e4m3fn"), "e4m3fn")
+
+    @needs_gpu
+    def test_the_size_of_a_call_does_not_change_its_bits(self):
+        """One token, a call that fits in L2 and a larger one each have a kernel of their own."""
+        cases = [case for case in cases_of("elementwise") if case.label.endswith("one token")]
+        self.assertEqual(len({case.function for case in cases}), 7)
+        for case, rows in itertools.product(cases, (100, 1 << 18)):
+            with self.subTest(f"{case.function} {case.label}", rows=rows), default_place("gpu"):
+                call = getattr(F, case.function)
+                given = materialise(case.arguments(Draw(case.dtypes[0])), "gpu")
+                x = given.pop("x").detach()
+                repeated = call(x.as_strided([rows, x.shape[1]], [0, 1]), **given)
+                expected = call(x, **given)
+                for row in (0, rows // 3, rows - 1):
+                    self.assert_same_bits(repeated[row], expected[0])
 
     @needs_gpu
     def test_huge_tensors(self):

@@ -6,13 +6,14 @@
 
 #include <optional>
 
+#include "common/cuda/cache_policy.cuh"
 #include "common/cuda/launch.cuh"
 #include "elementwise/map.h"
 
 namespace paddle_ops {
 
-// A thread takes one vector. On an H100, two or four vectors were up to 3% slower, as were
-// streaming loads, and blocks of 128 or 512 threads were no faster.
+// A thread takes one vector. On an H100, two or four vectors were up to 3% slower, and blocks of
+// 128 or 512 threads were no faster.
 constexpr int kMapThreads = 256;
 
 template <typename Op>
@@ -56,15 +57,23 @@ inline std::optional<AlignedMap> as_aligned(const Map& map, int tensor_count, in
   return aligned;
 }
 
-template <typename Op, typename... Settings>
+// Streamed inputs are the first to leave L2.
+template <typename Op, int N, bool kStreams, typename... Settings>
 __global__ void __launch_bounds__(kMapThreads)
     aligned_map_kernel(AlignedMap map, Settings... settings) {
-  using Input = typename MapShape<Op>::Input;
-  using Output = typename MapShape<Op>::Output;
+  using Input = Packed<typename Op::In, N>;
+  using Output = Packed<typename Op::Out, N>;
   const int thread = blockIdx.x * kMapThreads + threadIdx.x, index = min(thread, map.count - 1);
   Input inputs[Op::kInputs];
 #pragma unroll
-  for (int t = 0; t < Op::kInputs; ++t) inputs[t] = map.at<Input>(t, index);
+  for (int t = 0; t < Op::kInputs; ++t) {
+    const Input& input = map.at<Input>(t, index);
+    if constexpr (kStreams) {
+      inputs[t] = load<N>(reinterpret_cast<const typename Op::In*>(&input), CachePolicy(true));
+    } else {
+      inputs[t] = input;
+    }
+  }
 
   Output outputs[Op::kOutputs];
   Op{settings...}(inputs, outputs);
@@ -162,18 +171,36 @@ __global__ void __launch_bounds__(kMapThreads)
                            : map_vector<Op, Op::kOutputs - 1>(map, row, vector, settings...);
 }
 
+template <typename Op, int N, bool kStreams, typename... Settings>
+bool launch_if_aligned(const Gpu& gpu, const Map& map, const Settings&... settings) {
+  const auto aligned = as_aligned(map, Op::kInputs + Op::kOutputs, N);
+  if (!aligned) return false;
+  const unsigned blocks = ceil_div(aligned->count, kMapThreads);
+  launch(aligned_map_kernel<Op, N, kStreams, Settings...>, gpu, {blocks, kMapThreads}, *aligned,
+         settings...);
+  return true;
+}
+
 template <typename Op, typename... Settings>
 void launch_map(const Gpu& gpu, const Map& map, const Settings&... settings) {
-  constexpr int N = MapShape<Op>::N;
-  if (const auto aligned = as_aligned(map, Op::kInputs + Op::kOutputs, N)) {
-    const unsigned blocks = ceil_div(aligned->count, kMapThreads);
-    launch(aligned_map_kernel<Op, Settings...>, gpu, {blocks, kMapThreads}, *aligned, settings...);
-  } else {
-    const int64_t vectors = ceil_div(map.width + N - 1, N);  // wherever a row begins
-    const unsigned blocks = ceil_div(map.rows * vectors, kMapThreads / Op::kOutputs);
-    launch(general_map_kernel<Op, Settings...>, gpu, {blocks, kMapThreads}, map, vectors,
-           settings...);
+  using Shape = MapShape<Op>;
+  constexpr int N = Shape::N;
+  constexpr int kBytesEach =
+      Op::kInputs * sizeof(typename Op::In) + Op::kOutputs * sizeof(typename Op::Out);
+  constexpr bool kCanStream = sizeof(typename Shape::Input) == 16;
+  const int64_t count = map.rows * map.width;
+  // One token's time goes on fetching instructions, and short vectors need fewer.
+  if (count <= 1 << 15 && launch_if_aligned<Op, 4, false>(gpu, map, settings...)) return;
+  // Streaming gains up to 3% while L2 holds much of the result, and loses as much beyond that.
+  if (count * kBytesEach <= 2 * gpu.l2_bytes
+          ? launch_if_aligned<Op, N, kCanStream>(gpu, map, settings...)
+          : launch_if_aligned<Op, N, false>(gpu, map, settings...)) {
+    return;
   }
+  const int64_t vectors = ceil_div(map.width + N - 1, N);  // wherever a row begins
+  const unsigned blocks = ceil_div(map.rows * vectors, kMapThreads / Op::kOutputs);
+  launch(general_map_kernel<Op, Settings...>, gpu, {blocks, kMapThreads}, map, vectors,
+         settings...);
 }
 
 }  // namespace paddle_ops

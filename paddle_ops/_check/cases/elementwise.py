@@ -8,7 +8,7 @@ from typing import Any
 
 from ..compare import Case, Draw
 
-SHAPES = {"": (2, 24, 512), "odd width": (3, 5, 2 * 77)}
+SHAPES = {"": (2, 33, 1024), "one token": (1, 1024), "odd width": (3, 5, 2 * 77)}
 
 
 def _floats(shape: Sequence[int], options: dict[str, Any], draw: Draw) -> dict[str, Any]:
