@@ -64,7 +64,7 @@ class AgainstFloat64(OperatorTest):
 
     def test_every_skew_and_ragged_end(self):
         functions = itertools.cycle(list(TENSORS)[:4])
-        for dtype, width in itertools.product(("bfloat16", "float32"), range(509, 522)):
+        for dtype, width in itertools.product(("bfloat16", "float32"), range(2045, 2058)):
             layout = ("contiguous", "offset", "odd slice", "reversed", "aligned slice")[width % 5]
             function = next(functions)
             drawn = arguments(function, (9, width), Draw(dtype))
@@ -73,8 +73,8 @@ class AgainstFloat64(OperatorTest):
     def test_rings_wrap_around(self):
         # Each team takes three rows or more: one-warp teams, several to a block, and clusters.
         for function, shape, dtype in [
-            ("layer_norm", (4400, 257), "float16"),
-            ("fused_add_rms_norm", (1400, 1027), "bfloat16"),
+            ("layer_norm", (4400, 385), "float16"),
+            ("fused_add_rms_norm", (1400, 1155), "bfloat16"),
             ("fused_add_layer_norm", (140, 4099), "float32"),
             ("rms_norm", (36, 32768), "float32"),
         ]:
@@ -114,7 +114,8 @@ class AgainstFloat64(OperatorTest):
 class SameBits(OperatorTest):
     def test_dx_does_not_depend_on_the_number_of_rows(self):
         # float32 shows any change of order, which rounding to 16 bits nearly always hides.
-        shapes = [(1, 300, 64), (1, 300, 1030), (1, 40, 4096), (1, 9, 8192), (1, 9, 20000)]
+        shapes = [(1, 300, width) for width in (64, 77, 1030, 1540)]
+        shapes += [(1, 40, 4096), (1, 9, 8192), (1, 9, 20000)]
         for function, shape in itertools.product(TENSORS, shapes):
             draw = Draw("float32")
             per_sample = function == "ada_layer_norm_zero"
@@ -138,7 +139,7 @@ class SameBits(OperatorTest):
 
     def test_nan_stays_in_its_row(self):
         # At odd widths, the ends of a row are copied together with its neighbours'.
-        for function, width in itertools.product(list(TENSORS)[:4], (515, 8195)):
+        for function, width in itertools.product(list(TENSORS)[:4], (515, 1001, 8195)):
             draw = Draw("bfloat16")
             drawn, incoming = arguments(function, (9, width), draw), draw.normal((9, width))
             drawn["x"].values[1::2] = incoming.values[1::2] = np.nan

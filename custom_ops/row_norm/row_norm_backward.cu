@@ -7,11 +7,9 @@
 namespace paddle_ops {
 namespace {
 
-// Rows of one chunk or less would leave most of a warp idle.
-constexpr int kChunkBytes = kWarpSize * 16;
-
 bool suits_chunks(const RowNormBackward& args, const Gpu& gpu) {
-  // Rows are counted in 32 bits. More of this width would take over 512 GiB.
+  // Rows of one chunk or less would leave most of a warp idle. Rows are counted in 32 bits: more of
+  // a greater width would take over 512 GiB.
   if (args.width * size_of(args.dy.dtype) <= kChunkBytes || args.rows > kMaxBlocks / 2)
     return false;
   if (args.dbias && !args.center) return false;
@@ -26,6 +24,7 @@ bool has_aligned_inputs(const RowNormBackward& args) {
 }
 
 void row_norm_backward_gpu(const RowNormBackward& args, const Gpu& gpu) {
+  if (suits_tiles(args)) return backward_by_tiles(args, gpu);
   if (!suits_chunks(args, gpu)) return backward_in_general(args, gpu);
   const bool frozen = !args.modulated && !args.dweight && !args.dbias;
   if ((frozen || args.rows_per_sample == 1) && suits_single_rows(args))

@@ -1,18 +1,19 @@
-// What the two backward kernels for usual widths share. A warp has a stretch of a row: two chunks
-// of 32 vectors. The number of rows picks the kernel, yet must not change dx, so every rounding on
-// the way to dx is spelled out here.
+// What the two backward kernels for usual widths share. A warp has a stretch of a row: usually two
+// chunks of 32 vectors. The number of rows picks the kernel, yet must not change dx, so every
+// rounding on the way to dx is spelled out here.
 #pragma once
 
 #include "common/cuda/launch.cuh"
-#include "common/cuda/reduce.cuh"
 #include "row_norm/row_norm.h"
+#include "row_norm/row_norm_sums.cuh"
 
 namespace paddle_ops {
 
 constexpr int kChunksPerWarp = 2;
+constexpr int kChunkBytes = kWarpSize * 16;
 
-inline int64_t warps_in_row(const RowNormBackward& args) {
-  return ceil_div(args.width * size_of(args.dy.dtype), kChunksPerWarp * kWarpSize * 16);
+inline int64_t warps_in_row(const RowNormBackward& args, int chunks = kChunksPerWarp) {
+  return ceil_div(args.width * size_of(args.dy.dtype), chunks * kChunkBytes);
 }
 
 // Whether the inputs can be read a vector at a time.
@@ -26,16 +27,21 @@ void backward_by_single_rows(const RowNormBackward& args, const Gpu& gpu);
 bool suits_teams(const RowNormBackward& args, const Gpu& gpu);
 void backward_by_teams(const RowNormBackward& args, const Gpu& gpu);
 
+// Narrow rows, many at a time. Whether they suit does not depend on how many either.
+bool suits_tiles(const RowNormBackward& args);
+void backward_by_tiles(const RowNormBackward& args, const Gpu& gpu);
+
 // Everything else.
 void backward_in_general(const RowNormBackward& args, const Gpu& gpu);
 
 // A thread's part of one row. With g the gradient of n, dx is rstd·(g − mean(g) − n·mean(g·n)).
-template <int N, bool kCenter>
+// Each chunk is summed apart, so that the bits do not depend on kChunks.
+template <int N, bool kCenter, int kChunks = kChunksPerWarp>
 class ChunkGradient {
  public:
   static constexpr int kSums = kCenter ? 2 : 1;  // for each chunk: Σ g·n, then Σ g
   // This many neighbouring lanes get the same one of a warp's sums.
-  static constexpr int kLanesPerSum = kWarpSize / (kSums * kChunksPerWarp);
+  static constexpr int kLanesPerSum = kWarpSize / (kSums * kChunks);
 
   __device__ __forceinline__ explicit ChunkGradient(const RowStatistics<float>& statistics)
       : statistics_(statistics) {}
@@ -63,10 +69,12 @@ class ChunkGradient {
   __device__ __forceinline__ void add(int chunk, const Floats<N>& dsum) { direct_[chunk] += dsum; }
 
   // It belongs in slot(warp) of the row's sums.
-  __device__ __forceinline__ float warp_total() const { return transposed_sum(terms_); }
+  __device__ __forceinline__ float warp_total() const {
+    return transposed_sum<kLanesPerSum>(terms_);
+  }
 
   __device__ __forceinline__ static int slot(int warp) {
-    return warp * kChunksPerWarp * kSums + threadIdx.x % kWarpSize / kLanesPerSum;
+    return warp * kChunks * kSums + threadIdx.x % kWarpSize / kLanesPerSum;
   }
 
   // Adds up the slots of the row's warps. `share` is 1 / width.
@@ -74,14 +82,14 @@ class ChunkGradient {
   template <int kMostWarps, int kBatch = kMostWarps>
   __device__ __forceinline__ void gather(const float* slots, int warps, float share) {
     constexpr int kLanes = kWarpSize / 2;  // each half of the warp takes one of the sums
-    const int first = threadIdx.x % kLanes, chunks = warps * kChunksPerWarp;
+    const int first = threadIdx.x % kLanes, chunks = warps * kChunks;
     const float* own = slots + first * kSums + threadIdx.x / kLanes % kSums;
     float total = 0;
     int done = 0;
 #pragma unroll 1
     do {
 #pragma unroll
-      for (int i = 0; i < kBatch * kChunksPerWarp; i += kLanes, done += kLanes)
+      for (int i = 0; i < kBatch * kChunks; i += kLanes, done += kLanes)
         total += first + done < chunks ? own[done * kSums] : 0.f;
     } while (kMostWarps > kBatch && done < chunks);
     total = __fmul_rn(warp_sum(total, kLanes), -share * statistics_.rstd);
@@ -97,24 +105,9 @@ class ChunkGradient {
   }
 
  private:
-  // The lanes trade half of their terms at each step, which takes fewer shuffles than a sum each.
-  template <int kCount>
-  __device__ __forceinline__ static float transposed_sum(const Floats<kCount>& terms) {
-    if constexpr (kCount == 1) {
-      return warp_sum(terms[0], kLanesPerSum);
-    } else {
-      constexpr int kHalf = kCount / 2, kBit = kLanesPerSum * kHalf;
-      const bool upper = threadIdx.x & kBit;
-      return transposed_sum(Floats<kHalf>::from([&](int i) {
-        const float low = terms[i], high = terms[i + kHalf];
-        return (upper ? high : low) + __shfl_xor_sync(kAllLanes, upper ? low : high, kBit);
-      }));
-    }
-  }
-
   RowStatistics<float> statistics_;
-  Floats<N> n_[kChunksPerWarp], direct_[kChunksPerWarp];  // direct_ is rstd·g + dsum
-  Floats<kSums * kChunksPerWarp> terms_;
+  Floats<N> n_[kChunks], direct_[kChunks];  // direct_ is rstd·g + dsum
+  Floats<kSums * kChunks> terms_;
   float slope_, intercept_;
 };
 

@@ -8,7 +8,9 @@
 namespace paddle_ops {
 namespace {
 
-constexpr int most_warps(bool modulated) { return modulated ? 16 : 32; }
+constexpr int most_warps(bool modulated, int chunks = kChunksPerWarp) {
+  return modulated || chunks == 1 ? 16 : 32;
+}
 
 // As few bytes as will do, the first needed first.
 template <typename T, typename P>
@@ -29,14 +31,14 @@ struct Brief {
   T* dgate;
 };
 
-template <typename T, typename P, bool kCenter, bool kGated>
-__global__ void __launch_bounds__(most_warps(kGated) * kWarpSize)
+template <typename T, typename P, bool kCenter, bool kGated, int kChunks>
+__global__ void __launch_bounds__(most_warps(kGated, kChunks) * kWarpSize)
     row_norm_backward_single_kernel(const Brief<T, P> args) {
   constexpr int N = kVectorLength<T>, kChunk = kWarpSize * N;
-  using Gradient = ChunkGradient<N, kCenter>;
-  __shared__ float slots[most_warps(kGated) * kChunksPerWarp * Gradient::kSums];
+  using Gradient = ChunkGradient<N, kCenter, kChunks>;
+  __shared__ float slots[most_warps(kGated, kChunks) * kChunks * Gradient::kSums];
   const int row = blockIdx.x, warp = threadIdx.x / kWarpSize;
-  const int first = warp * kChunksPerWarp * kChunk + threadIdx.x % kWarpSize * N;
+  const int first = warp * kChunks * kChunk + threadIdx.x % kWarpSize * N;
   const auto has = [&](int chunk) { return first + chunk * kChunk < args.width; };
   const auto at = [&](auto* tensor, int stride, int chunk) {
     return tensor + first + int64_t{row} * stride + chunk * kChunk;
@@ -50,9 +52,9 @@ __global__ void __launch_bounds__(most_warps(kGated) * kWarpSize)
   struct {
     Packed<T, N> s, dy, gate, bias;
     Packed<P, N> weight;
-  } own[kChunksPerWarp] = {};
+  } own[kChunks] = {};
 #pragma unroll
-  for (int c = 0; c < kChunksPerWarp; ++c) {
+  for (int c = 0; c < kChunks; ++c) {
     if (!has(c)) continue;
     own[c].s = load<N>(at(args.s, args.s_stride, c));
     own[c].dy = load<N>(at(args.dy, args.dy_stride, c));
@@ -62,7 +64,7 @@ __global__ void __launch_bounds__(most_warps(kGated) * kWarpSize)
   }
 
 #pragma unroll
-  for (int c = 0; c < kChunksPerWarp; ++c) {
+  for (int c = 0; c < kChunks; ++c) {
     const Floats<N> dy = widen(own[c].dy), weight = widen(own[c].weight) + args.weight_offset;
     const auto gated = [&](const Floats<N>& values) {
       return kGated ? values * widen(own[c].gate) : values;
@@ -76,13 +78,18 @@ __global__ void __launch_bounds__(most_warps(kGated) * kWarpSize)
   const float total = gradient.warp_total();
   if (threadIdx.x % Gradient::kLanesPerSum == 0) slots[Gradient::slot(warp)] = total;
   __syncthreads();
-  gradient.template gather<most_warps(kGated)>(slots, blockDim.x / kWarpSize, args.share);
+  gradient.template gather<most_warps(kGated, kChunks)>(slots, blockDim.x / kWarpSize, args.share);
 #pragma unroll
-  for (int c = 0; c < kChunksPerWarp; ++c) write(args.dx, c, gradient.dx(c));
+  for (int c = 0; c < kChunks; ++c) write(args.dx, c, gradient.dx(c));
 }
 
-template <typename T, typename P, bool kCenter, bool kGated>
+template <typename T, typename P, bool kCenter, bool kGated, int kChunks = kChunksPerWarp>
 void launch_single_rows(const RowNormBackward& args, const Gpu& gpu) {
+  if constexpr (kChunks > 1 && !kGated && std::is_same_v<T, P>) {
+    // Half the instructions make a call of few rows up to 8% shorter.
+    if (args.rows <= gpu.sm_count && warps_in_row(args, 1) <= most_warps(kGated, 1))
+      return launch_single_rows<T, P, kCenter, kGated, 1>(args, gpu);
+  }
   const Brief<T, P> brief{args.statistics.as<RowStatistics<float>>(),
                           args.s.as<T>(),
                           args.dy.as<T>(),
@@ -101,8 +108,8 @@ void launch_single_rows(const RowNormBackward& args, const Gpu& gpu) {
                           int(args.gate.stride),
                           int(args.bias.stride),
                           args.dgate.as<T>()};
-  launch(row_norm_backward_single_kernel<T, P, kCenter, kGated>, gpu,
-         {dim3(args.rows), dim3(warps_in_row(args) * kWarpSize)}, brief);
+  launch(row_norm_backward_single_kernel<T, P, kCenter, kGated, kChunks>, gpu,
+         {dim3(args.rows), dim3(warps_in_row(args, kChunks) * kWarpSize)}, brief);
 }
 
 }  // namespace

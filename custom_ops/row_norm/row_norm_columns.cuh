@@ -184,8 +184,11 @@ __device__ __forceinline__ bool variance_cancels(const Floats<2>& raw) {
   return !(2 * raw[0] * raw[0] <= raw[1]);
 }
 
-// The short way for usual rows. It launches nothing, and returns false, for other rows.
+// For usual rows, and for narrow odd ones. They launch nothing, and return false, for other rows.
 bool forward_in_registers(const RowNormForward& args, const Gpu& gpu);
+bool forward_by_tiles(const RowNormForward& args, const Gpu& gpu);
+
+constexpr int kUsualVectors = 4;  // of a thread, in the forward kernel for those other rows
 
 // What is left beside the kernels' static shared memory.
 inline int dynamic_shared_bytes(const Gpu& gpu) { return gpu.shared_bytes_per_block - 1024; }

@@ -221,7 +221,8 @@ void launch_forward(RowNormForward args, const Gpu& gpu) {
   const int most_vectors =
       (dynamic_shared_bytes(gpu) - 2 * kSlack) / (kMostThreads * N * (sizeof(T) + kResidualSize));
   // More vectors a thread spread its fixed costs, and leave room for two wide rows on an SM.
-  const int usual_vectors = std::min(args.width > 2048 * N && !kResidualSize ? 8 : 4, most_vectors);
+  const int usual_vectors =
+      std::min(args.width > 2048 * N && !kResidualSize ? 8 : kUsualVectors, most_vectors);
   const RowTeam team(args.width, N, usual_vectors, most_vectors, kMostThreads, kAligned);
   if (team.segments > 1) {
     if (!args.statistics) args.statistics = {gpu.scratch<Statistics>(args.rows)};
@@ -257,7 +258,7 @@ void choose_access(const RowNormForward& args, const Gpu& gpu) {
 }  // namespace
 
 void row_norm_forward_gpu(const RowNormForward& args, const Gpu& gpu) {
-  if (forward_in_registers(args, gpu)) return;
+  if (forward_in_registers(args, gpu) || forward_by_tiles(args, gpu)) return;
   dispatch_types(args.x.dtype, args.residual ? args.residual.dtype : args.x.dtype,
                  [&](auto tag, auto sum_tag) {
                    using T = typename decltype(tag)::type;

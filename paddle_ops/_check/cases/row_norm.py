@@ -61,7 +61,9 @@ CASES += [
     for function, width in (
         ("ada_layer_norm_zero", 1032),
         ("fused_add_rms_norm", 1001),
+        ("fused_add_layer_norm", 515),
         ("layer_norm", 10248),
         ("rms_norm", 24584),
     )
 ]
+CASES.append(Case("rms_norm", partial(arguments, "rms_norm", (1, 1032)), "one row"))

@@ -1,0 +1,72 @@
+"""The GPU's kernels for narrow rows, which take them in tiles and in batches of four."""
+
+import itertools
+
+import numpy as np
+
+from paddle_ops._check.cases.row_norm import TENSORS, arguments
+from paddle_ops._check.compare import Draw, Sample
+
+from .support import OperatorTest, needs_gpu, portable_gpu_path
+from .test_row_norm import run
+
+FUNCTIONS = list(TENSORS)[:4]
+ROW_LAYOUTS = ("contiguous", "offset", "odd slice", "reversed", "aligned slice")
+
+
+def with_rows(drawn, picked):
+    """Return the arguments with these of their rows."""
+    return {
+        name: Sample(value.values[picked], value.dtype, value.gradient)
+        if isinstance(value, Sample) and value.values.ndim == 2
+        else value
+        for name, value in drawn.items()
+    }
+
+
+@needs_gpu
+class AgainstFloat64(OperatorTest):
+    def test_each_side_of_a_span_and_of_a_warp(self):
+        widths = (5, 31, 63, 65, 127, 129, 136, 193, 255, 257, 513, 765, 769, 1025, 1281, 1535)
+        choices = zip(
+            itertools.product(("bfloat16", "float16", "float32"), widths),
+            itertools.cycle(ROW_LAYOUTS),
+            itertools.cycle((1, 2, 3, 4, 5, 11, 38)),
+        )
+        for ((dtype, width), layout, rows), function in itertools.product(choices, FUNCTIONS):
+            parameter_dtype = "float32" if rows % 2 else dtype
+            drawn = arguments(function, (rows, width), Draw(dtype), parameter_dtype=parameter_dtype)
+            self.assert_matches_reference(function, drawn, "gpu", layout=layout)
+
+    def test_strided_tiles_of_many_rows(self):
+        for function, layout in zip(FUNCTIONS, ROW_LAYOUTS[1:]):
+            drawn = arguments(function, (4301, 37), Draw("float16"))
+            self.assert_matches_reference(function, drawn, "gpu", layout=layout)
+
+    def test_the_largest_tiles_fit_smaller_cards(self):
+        with portable_gpu_path():
+            for dtype, shape in [("bfloat16", (9, 1535)), ("float32", (5000, 129))]:
+                drawn = arguments("fused_add_layer_norm", shape, Draw(dtype))
+                self.assert_matches_reference(
+                    "fused_add_layer_norm", drawn, "gpu", layout="odd slice"
+                )
+
+
+@needs_gpu
+class SameBits(OperatorTest):
+    def test_long_runs_repeat_short_ones(self):
+        # Blocks take several tiles, and each row comes to every place in a batch. Some rows have
+        # a mean that needs a second look, which must not change their neighbours.
+        means = np.array([0, 0, 50, 0, 0, 0, 0, 0, 0, 0, -9])[:, None]
+        for function, width in zip(FUNCTIONS, (68, 129, 257, 515)):
+            draw, repeats = Draw("float32"), 600_000 // width
+            drawn = arguments(function, (len(means), width), draw)
+            drawn["x"] = draw.given(drawn["x"].values + means, gradient=True)
+            self.assert_matches_reference(function, drawn, "gpu")
+            picked = np.tile(np.arange(len(means)), repeats)
+            long = run(function, with_rows(drawn, picked), "gpu")
+            for among, once in zip(long, run(function, drawn, "gpu")):
+                if once.ndim == 2:
+                    np.testing.assert_array_equal(among.numpy(), once.numpy()[picked])
+                else:
+                    self.assert_close(among, repeats * once.numpy())
