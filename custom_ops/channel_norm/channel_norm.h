@@ -24,7 +24,8 @@ struct ChannelShape {
   int64_t group_size() const { return samples_per_set() * group_channels * spatial; }
 };
 
-// x is not empty. On the GPU, x and the tensors of its shape are aligned to 16 bytes.
+// x is not empty. On the GPU, x and the tensors of its shape are aligned to 16 bytes, and so
+// are the parameters if spatial is 1.
 struct ChannelNorm {
   ChannelShape shape;
   Buffer x;

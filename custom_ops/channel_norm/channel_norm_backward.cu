@@ -40,11 +40,16 @@ struct Backward {
 
   __device__ Activation activation_in_sums() const { return activation; }
 
-  __device__ Channel<float> prepare(Site site) const {
+  __device__ Channel<float> statistics(Site site) const {
     Channel<float> channel;
     channel.mean = mean[site.group];
     channel.rstd = rstd[site.group];
     if (mean_rest) channel.mean_rest = mean_rest[site.group];
+    return channel;
+  }
+
+  __device__ Channel<float> prepare(Site site) const {
+    Channel<float> channel = statistics(site);
     load_parameters(channel, weight, bias, site.channel);
     return channel;
   }

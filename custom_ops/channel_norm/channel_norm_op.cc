@@ -131,6 +131,13 @@ Buffer aligned(Call& call, const Operand& tensor) {
   return copy;
 }
 
+// Where x has no spatial axes, they read the parameters in such pieces too.
+Buffer parameter(Call& call, const char* name) {
+  const Operand &x = call["x"], &tensor = call[name];
+  const bool in_pieces = tensor && x.numel() == x.dim(0) * tensor.numel();
+  return in_pieces ? aligned(call, tensor) : contiguous(call, tensor);
+}
+
 template <typename Args>
 void run(Call& call, const Args& args) {
   if (!call.on_gpu()) {
@@ -141,7 +148,7 @@ void run(Call& call, const Args& args) {
 }
 
 void describe(Call& call, ChannelNorm& norm) {
-  norm.weight = contiguous(call, call["weight"]);
+  norm.weight = parameter(call, "weight");
   norm.mean = contiguous(call, call["mean"]);
   norm.rstd = contiguous(call, call["rstd"]);
   norm.activation = activation_of(call);
@@ -164,7 +171,7 @@ void forward(Call& call) {
   ChannelNormForward args;
   describe(call, args);
   args.mean_rest = call["mean_rest"];
-  args.bias = contiguous(call, call["bias"]);
+  args.bias = parameter(call, "bias");
   args.epsilon = call.number("epsilon");
   if (empty) {
     describe_empty_batch(call, args);
@@ -215,7 +222,7 @@ void differentiate(Call& call, ChannelNormBackward args, const Operand& dy, cons
 void backward(Call& call) {
   const auto gradient = [&](const char* name) { return call.new_gradient(name, call[name].shape); };
   ChannelNormBackward args;
-  args.bias = contiguous(call, call["bias"]);
+  args.bias = parameter(call, "bias");
   args.mean_rest = call["mean_rest"];
   differentiate(call, args, call.gradient_of("y"), gradient("x"), gradient("weight"),
                 gradient("bias"));

@@ -19,6 +19,19 @@ PADDLE_OPS_INLINE void dispatch_activation(Activation activation, F&& f) {
   return f(std::integral_constant<A, A::kSilu>());
 }
 
+template <typename Real>
+PADDLE_OPS_INLINE Real activate(Activation activation, Real z) {
+  if (activation == Activation::kRelu) return z < 0 ? 0 : z;
+  return activation == Activation::kSilu ? silu(z) : z;
+}
+
+// The gradient of z, from that of its activation.
+template <typename Real>
+PADDLE_OPS_INLINE Real before_activation(Activation activation, Real z, Real dy) {
+  if (activation == Activation::kRelu) return z > 0 ? dy : 0;
+  return activation == Activation::kSilu ? dy * silu_derivative(z) : dy;
+}
+
 // One channel of one set of samples. z is the value that the activation is applied to.
 template <typename Real>
 struct Channel {
@@ -36,13 +49,11 @@ struct Channel {
   }
 
   PADDLE_OPS_INLINE Real y(Activation activation, Real x) const {
-    if (activation == Activation::kRelu) return z(x) < 0 ? 0 : z(x);
-    return activation == Activation::kSilu ? silu(z(x)) : z(x);
+    return activate(activation, z(x));
   }
 
   PADDLE_OPS_INLINE Real dz(Activation activation, Real x, Real dy) const {
-    if (activation == Activation::kRelu) return z(x) > 0 ? dy : 0;
-    return activation == Activation::kSilu ? dy * silu_derivative(z(x)) : dy;
+    return before_activation(activation, z(x), dy);
   }
 
   // Σ dz · x̂, where x̂ is the normalised x, from Σ dz and Σ dz · (x − mean).

@@ -3,7 +3,7 @@
 
 #include "channel_norm/channel_first.cuh"
 #include "channel_norm/channel_last.cuh"
-#include "channel_norm/flat_kernel.cuh"
+#include "channel_norm/flat_kernels.cuh"
 #include "channel_norm/kernel.cuh"
 #include "channel_norm/register_kernel.cuh"
 #include "channel_norm/small_kernels.cuh"
@@ -23,7 +23,7 @@ void run_pass(const ChannelShape& shape, DType dtype, bool sums, const Gpu& gpu,
     const Job job{shape, kVectorLength<T>, Pass::kInputs, sizeof(typename Pass::Total), sums, gpu};
     if (FlatPlan::suits(shape, job.vector)) {
       const FlatPlan plan(job);
-      return launch(flat_kernel<T, Pass>, gpu, plan.shape, make_pass(plan.parts), plan);
+      return launch_flat<T>(plan, make_pass(plan.parts), gpu);
     }
     if (SmallPlan::suits(job)) {
       const SmallPlan plan(job);

@@ -14,10 +14,11 @@ constexpr int kPieceBytes = 16;
 constexpr int kLineBytes = 128;
 constexpr int kLargestCluster = 8;  // larger ones leave too many SMs unused
 
-// Elements [begin, end) of the vector at `offset`.
+// Elements [begin, end) of the vector at `offset`, which lie `stride` apart.
 struct Piece {
   int64_t offset;
   int begin, end;
+  int stride = 1;
 
   __device__ bool has(int i) const { return ((1u << end) - (1u << begin)) & 1u << i; }
 };
@@ -89,6 +90,18 @@ struct Schedule {
     depth = std::min<int64_t>(pieces, most_depth);
   }
 };
+
+// The small and flat kernels cut a run into pieces of 16 bytes, of 8, or else of one element.
+inline int piece_length(int64_t run, int whole_vector) {
+  return run % whole_vector == 0       ? whole_vector
+         : 2 * run % whole_vector == 0 ? whole_vector / 2
+                                       : 1;
+}
+
+template <typename T, typename F>
+void dispatch_piece_length(int length, F&& f) {
+  dispatch_int<kVectorLength<T>, kVectorLength<T> / 2, 1>(length, f);
+}
 
 inline int64_t next_power_of_two(int64_t n) {
   int64_t power = 1;
