@@ -1,5 +1,6 @@
 // [samples, spatial, channels]. A thread stays in one 16-byte column of a strip of channels, and
-// takes every n-th row.
+// takes every n-th row. Where rows are ragged, elements move singly, and a column is every n-th
+// channel so that a warp still moves adjacent ones.
 #pragma once
 
 #include "channel_norm/channel_last_plan.cuh"
@@ -27,7 +28,7 @@ class ChannelLast {
     const uint32_t span_start = team_ % plan.spans * plan.span;
     first_channel_ = span_start + member_ % plan.strips * plan.width.value;
     width_ = min(plan.width.value, min(span_start + plan.span, plan.channels) - first_channel_);
-    column_ = threadIdx.x % plan.columns * kVector;
+    column_ = position(threadIdx.x % plan.columns, 0);
     const uint32_t row = threadIdx.x / plan.columns;
     start_ = set_ * plan.set_stride + (part_ * plan.block_rows + row) * plan.row_stride +
              first_channel_ + column_;
@@ -39,9 +40,11 @@ class ChannelLast {
   __device__ __forceinline__ void advance(int64_t& at) const { at += plan_->step; }
   __device__ __forceinline__ int64_t offset(int64_t at) const { return at; }
   __device__ __forceinline__ bool is_inner(int64_t) const { return !kRagged; }
-  __device__ __forceinline__ bool is_readable(int64_t) const { return !kRagged; }
+  __device__ __forceinline__ bool is_readable(int64_t) const { return true; }
   __device__ __forceinline__ Piece piece(int64_t at) const {
-    return {at, 0, min(width_ - column_, kVector)};
+    if constexpr (!kRagged) return {at, 0, kVector};
+    const int columns = plan_->columns.value;
+    return {at, 0, int((width_ - column_ + columns - 1) / plan_->columns), columns};
   }
 
   // Of the channel that this thread looks after.
@@ -80,7 +83,10 @@ class ChannelLast {
     }
     __syncthreads();
     const auto field = [&](int at) {
-      return at < kFields ? widen(load<kVector>(table + at * pitch + column_)) : Floats<kVector>{};
+      if (at >= kFields) return Floats<kVector>{};
+      const float* first = table + at * pitch + column_;
+      if (kRagged) return Floats<kVector>::from([&](int i) { return first[position(0, i)]; });
+      return widen(load<kVector>(first));
     };
     const Floats<kVector> mean = field(0), scale = field(1), bias = field(2), slope = field(3),
                           offset = field(4);
@@ -149,6 +155,11 @@ class ChannelLast {
   }
 
  private:
+  // Of a column's element, in a row of the tile.
+  __device__ __forceinline__ int position(int column, int element) const {
+    return kRagged ? column + element * plan_->columns.value : column * kVector + element;
+  }
+
   __device__ __forceinline__ int rows_of(int block_row) const {
     return plan_->rounds + (part_ * plan_->block_rows + block_row < plan_->extra);
   }
@@ -191,7 +202,7 @@ class ChannelLast {
       const Floats<2> total =
           add_every(reinterpret_cast<const float2*>(first) + i % 2,
                     (rows - part + count - 1) / plan_->sum_parts, 2 * count * columns);
-      parts[part * pitch + column * kVector + 2 * pair + i % 2] = {total[0], total[1]};
+      parts[part * pitch + position(column, 2 * pair + i % 2)] = {total[0], total[1]};
     }
     __syncthreads();
 #pragma unroll

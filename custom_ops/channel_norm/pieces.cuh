@@ -27,6 +27,14 @@ __device__ __forceinline__ float median(Piece piece, const Floats<kVector>& x) {
   return median(a, b, c);
 }
 
+// The same address in global memory, which the compiler cannot work out anew for each element.
+template <typename T>
+__device__ __forceinline__ T* settled(T* address) {
+  asm("" : "+l"(address));
+  __builtin_assume(__isGlobal(address));
+  return address;
+}
+
 template <typename Tile, typename T, int kVector>
 __device__ __forceinline__ void store_piece(T* to, Piece piece, const Packed<T, kVector>& packed,
                                             CachePolicy policy) {
@@ -34,10 +42,11 @@ __device__ __forceinline__ void store_piece(T* to, Piece piece, const Packed<T, 
     return store(to + piece.offset, packed, policy);
   }
   using Word = typename Packed<T, 1>::Word;
+  T* first = Tile::kAligned ? to + piece.offset : settled(to + piece.offset);
 #pragma unroll
   for (int i = 0; i < kVector; ++i) {
     const Word word = packed.words[i * sizeof(T) / 4] >> i * sizeof(T) % 4 * 8;
-    if (piece.has(i)) store(to + piece.offset + i, Packed<T, 1>{word});
+    if (piece.has(i)) store(first + uint32_t(i * piece.stride), Packed<T, 1>{word});
   }
 }
 
