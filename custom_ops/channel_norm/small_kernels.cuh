@@ -4,6 +4,7 @@
 
 #include "channel_norm/pieces.cuh"
 #include "channel_norm/small_batch_backward.cuh"
+#include "channel_norm/small_instance_forward.cuh"
 #include "common/cuda/cluster.cuh"
 
 namespace paddle_ops {
@@ -222,10 +223,12 @@ __global__ void __launch_bounds__(SmallPlan::kMostThreads)
 
 template <typename T, typename Pass>
 void launch_small(const SmallPlan& plan, const Pass& pass, const Job& job) {
-  if constexpr (!Pass::kFindsMean) {
+  if constexpr (Pass::kFindsMean) {
+    if (try_small_instance_forward<T>(plan, pass, job)) return;
+  } else {
     if (try_small_batch_backward<T>(plan, pass, job)) return;
   }
-  dispatch_int<kVectorLength<T>, kVectorLength<T> / 2, 1>(plan.vector, [&](auto vector) {
+  dispatch_piece_length<T>(plan.vector, [&](auto vector) {
     if constexpr (Pass::kFindsMean) {
       launch(small_forward<T, vector(), Pass>, job.gpu, plan.shape, plan, pass);
     } else {

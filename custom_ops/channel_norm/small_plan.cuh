@@ -35,7 +35,7 @@ struct SmallPlan {
     const int64_t threads = channel_threads(job) * x.group_channels;
     // The other kernels are so slow on long channels of odd planes that several waves still pay.
     const bool odd = x.across_samples && vector_for(job) < job.vector && threads >= 128;
-    const int64_t most_threads = job.gpu.sm_count * kMostThreads * (odd ? 6 : 1);
+    const int64_t most_threads = job.gpu.sm_count * kMostThreads * (odd ? 8 : 1);
     return (odd || job.small()) && threads <= kMostThreads &&
            threads * x.sets() * x.groups() <= most_threads;
   }
@@ -59,12 +59,7 @@ struct SmallPlan {
   int64_t rows() const { return shape.grid.x / shape.cluster; }
 
  private:
-  static int vector_for(const Job& job) {
-    const int64_t spatial = job.shape.spatial;
-    return spatial % job.vector == 0       ? job.vector
-           : 2 * spatial % job.vector == 0 ? job.vector / 2
-                                           : 1;
-  }
+  static int vector_for(const Job& job) { return piece_length(job.shape.spatial, job.vector); }
 
   static int64_t channel_threads(const Job& job) {
     const int vector = vector_for(job);
