@@ -28,10 +28,11 @@ def run(function, given, dy):
 class Kernels(OperatorTest):
     """Shapes on both sides of the choices between kernels."""
 
-    def check(self, function, shape, dtype="float32", **options):
-        drawn = arguments(function, shape, Draw(dtype), **options)
-        tolerance = Tolerance(least_size=math.sqrt(math.prod(shape) // shape[1]))
-        self.assert_matches_reference(function, drawn, "gpu", tolerance if shape[1] < 8 else None)
+    def check(self, function, shape, dtype="float32", layout="contiguous", absent=(), **options):
+        drawn = arguments(function, shape, Draw(dtype), **options) | dict.fromkeys(absent)
+        terms = math.prod(shape) // shape[1]
+        tolerance = Tolerance(least_size=math.sqrt(terms)) if shape[1] < 8 else None
+        self.assert_matches_reference(function, drawn, "gpu", tolerance, layout)
 
     def test_small_calls_sum_their_samples_in_a_block_a_cluster_or_a_second_kernel(self):
         sizes = zip([2, 7, 8, 11, 24, 64], itertools.cycle([(264,), (30, 30), (7, 7)]))
@@ -40,6 +41,26 @@ class Kernels(OperatorTest):
                 shape = (samples, 12, *plane)
                 self.check("group_norm", shape, "bfloat16", num_groups=3, activation="silu")
                 self.check("instance_norm", shape)
+
+    def test_small_planes_of_every_length(self):
+        absences = itertools.cycle([(), ("weight",), ("bias",), (), ("weight", "bias")])
+        for spatial in (6, 8, 12, 16, 24, 64, 68, 196, 256, 264, 900, 1024, 2048, 2056):
+            shape = (2, 37, spatial)
+            self.check("instance_norm", shape, "bfloat16", absent=next(absences))
+            self.check("instance_norm", shape, "float16", parameter_dtype="float32", mean=20)
+            self.check("instance_norm", shape, mean=10_000)
+
+    def test_a_small_plane_does_not_depend_on_its_neighbours(self):
+        """Only the planes that lie far from zero are summed again."""
+        values = np.random.default_rng(0).normal(size=(1, 16, 32))
+        alone = to_numpy(F.instance_norm(to_tensor(values, "float32", "gpu")))
+        values[:, 1::2] += 1000
+        together = to_numpy(F.instance_norm(to_tensor(values, "float32", "gpu")))
+        np.testing.assert_array_equal(together[:, ::2], alone[:, ::2])
+
+    def test_small_batches_with_no_spatial_axis(self):
+        for samples, dtype in itertools.product([5, 32, 33, 128, 129], ["float32", "bfloat16"]):
+            self.check("batch_norm", (samples, 21), dtype, parameter_dtype="float32", mean=10)
 
     def test_small_batches_with_few_channels_and_many(self):
         for shape, dtype in itertools.product(
@@ -61,6 +82,16 @@ class Kernels(OperatorTest):
             self.check("group_norm", shape, dtype, num_groups=groups, activation="silu")
         self.check("group_norm", (700, 1024), num_groups=16, mean=10_000)
 
+    def test_group_norm_with_no_spatial_axis_in_narrow_pieces(self):
+        calls = [((300, 60), 3), ((300, 90), 9), ((40, 1028), 4), ((2500, 9), 1), ((7, 1030), 2)]
+        for (shape, groups), dtype in itertools.product(calls, ["float32", "float16"]):
+            self.check("group_norm", shape, dtype, num_groups=groups, parameter_dtype="float32")
+
+    def test_group_norm_with_no_spatial_axis_and_unaligned_or_absent_parameters(self):
+        self.check("group_norm", (9, 64), "bfloat16", "offset", num_groups=2, activation="relu")
+        for absent in (["weight"], ["bias"], ["weight", "bias"]):
+            self.check("group_norm", (9, 64), absent=absent, num_groups=2, activation="silu")
+
     def test_more_short_groups_than_the_card_has_warps(self):
         for spatial, mean in itertools.product([16, 21], [0.25, 10_000]):
             self.check("instance_norm", (40, 128, spatial), mean=mean, activation="silu")
@@ -77,6 +108,7 @@ class Kernels(OperatorTest):
             ("batch_norm", (4, 3, 5000), 1),  # rows are folded
             ("batch_norm", (8, 255, 64), 1),  # into more elements than a block has threads
             ("batch_norm", (3, 515, 99), 1),  # ragged
+            ("group_norm", (2, 1030, 300), 2),  # ragged, in several strips
             ("group_norm", (5, 1000, 70), 2),  # more channels in a strip than rows in a block
             ("group_norm", (2, 2400, 33), 2),  # several strips in a group
             ("instance_norm", (3, 8, 2), 1),  # too few rows for a median
@@ -132,6 +164,9 @@ class Sizes(OperatorTest):
                 self.check_repeated("instance_norm", (3, 24, 99), 1001, **options)
                 self.check_repeated("batch_norm", (32, 72, 49), 128, **options)
 
+    def test_ragged_rows_that_outgrow_shared_memory(self):
+        self.check_repeated("batch_norm", (3, 515, 33), 701, "bfloat16", channel_last=True)
+
     def test_groups_larger_than_the_chip(self):
         for last in FORMATS:
             self.check_repeated("group_norm", (1, 8, 1024), 8192, "float16", channel_last=last)
@@ -152,7 +187,7 @@ class Sizes(OperatorTest):
             self.assert_matches_reference("group_norm", drawn, "gpu")
 
     def test_more_samples_than_one_round_of_partial_gradients_holds(self):
-        drawn = arguments("group_norm", (4101, 1028), Draw("bfloat16"), num_groups=4)
+        drawn = arguments("group_norm", (2101, 1028, 2), Draw("bfloat16"), num_groups=4)
         self.assert_matches_reference("group_norm", drawn, "gpu")
 
     def test_huge_batch(self):

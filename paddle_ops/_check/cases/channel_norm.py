@@ -63,9 +63,13 @@ CASES = [
     for function, label, shape, options in (
         ("batch_norm", "evaluation", (3, 16, 8, 8), {"training": False}),
         ("batch_norm", "few channels", (4, 16, 32, 32), {"parameter_dtype": "float32"}),
+        ("batch_norm", "no spatial axis", (20, 12), {"parameter_dtype": "float32"}),
+        ("batch_norm", "ragged rows", (3, 21, 5, 5), {"channel_last": True}),
+        ("instance_norm", "far from zero", (2, 3, 30, 30), {"mean": 4}),
         ("group_norm", "samples in a cluster", (5, 16, 12, 12), {"num_groups": 2}),
         ("group_norm", "wide groups", (2, 80, 4, 4), {"num_groups": 2}),
         ("group_norm", "no spatial axis", (5, 640), {"num_groups": 2}),
+        ("group_norm", "no spatial axis, odd groups", (9, 30), {"num_groups": 2}),
     )
 ]
 CASES += [
