@@ -29,6 +29,7 @@ from .versions import (
 
 _TAGGED_ERROR = re.compile(r"\[paddle_ops (\w+)\] (.*) \[end\]", re.DOTALL)
 _HALVES = ("float16", "bfloat16")
+_SWAP = [0, 2, 1]
 
 
 class Trait(enum.IntFlag):
@@ -54,10 +55,15 @@ class OperatorCall(Protocol):
     ) -> tuple[Any, ...]: ...
 
 
-def operator(family: str, name: str) -> OperatorCall:
-    """Return the function that calls an operator. Its library is loaded on the first call."""
+def operator(family: str, name: str, *, keeps_swap: bool = False) -> OperatorCall:
+    """Return the function that calls an operator. Its library is loaded on the first call.
+
+    With `keeps_swap`, an eager call whose x is a view with the last two of its three axes swapped
+    copies nothing, and its first output is such a view too.
+    """
     loaded: _Operator | None = None
     in_dynamic_mode = paddle.in_dynamic_mode
+    record = _Operator.record_keeping_swap if keeps_swap else _Operator.record
 
     def call(function: str, /, detached: bool = False, **arguments: Any) -> tuple[Any, ...]:
         nonlocal loaded
@@ -70,8 +76,7 @@ def operator(family: str, name: str) -> OperatorCall:
                 if not getattr(arguments.get(key), "stop_gradient", True):
                     if not is_grad_enabled():
                         break
-                    op.follow_auto_cast(arguments)
-                    return op.record(function, arguments)
+                    return record(op, function, arguments)
         # Asking about auto_cast takes a microsecond. Matrices apart, it only mends refused dtypes.
         results: tuple[Any, ...]
         if not op.matrices:
@@ -114,6 +119,7 @@ class _Operator:
         return [key for key, traits in self.inputs.items() if traits & trait]
 
     def record(self, function: str, arguments: dict[str, Any]) -> tuple[Any, ...]:
+        self.follow_auto_cast(arguments)
         self._refuse_gradients(function, arguments)
         tensors, attribute = self.binding.prepare_recorded(self.index, function, arguments)
         if self._absent is None:
@@ -126,6 +132,16 @@ class _Operator:
                 raise getattr(builtins, tagged[1])(tagged[2]) from None
             raise
         return tuple([r if keep else r.detach() for r, keep in zip(results, self.carries_gradient)])
+
+    def record_keeping_swap(self, function: str, arguments: dict[str, Any]) -> tuple[Any, ...]:
+        """Only the direct door can return a view. Here it takes two of Paddle's own operators."""
+        x = arguments["x"]
+        strides = x.strides if isinstance(x, paddle.Tensor) else ()
+        if len(strides) != 3 or strides[1] != 1 or strides[2] == 1:
+            return self.record(function, arguments)
+        arguments.update(x=x.transpose(_SWAP), swapped=True)
+        first, *others = self.record(function, arguments)
+        return first.transpose(_SWAP), *others
 
     def trace(self, function: str, arguments: dict[str, Any], detached: bool) -> tuple[Any, ...]:
         records = bool(self.differentiable) and not detached

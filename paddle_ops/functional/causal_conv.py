@@ -13,24 +13,11 @@ import paddle
 from paddle import Tensor
 
 from .._extension.call import operator
-from .._extension.versions import auto_cast_dtype, is_grad_enabled, is_symbol
+from .._extension.versions import auto_cast_dtype, is_symbol
 
-_convolve = operator("causal_conv", "causal_conv")
+_convolve = operator("causal_conv", "causal_conv", keeps_swap=True)
+_convolve_packed = operator("causal_conv", "causal_conv")
 _update = operator("causal_conv", "causal_conv_update")
-
-_SWAP = [0, 2, 1]
-
-
-def _is_swapped_view(x: Any) -> bool:
-    """Tell whether x's middle axis, not its last, is the contiguous one."""
-    if not paddle.in_dynamic_mode() or not isinstance(x, Tensor):
-        return False
-    strides = x.strides
-    return len(strides) == 3 and strides[1] == 1 and strides[2] != 1
-
-
-def _needs_gradient(*inputs: Any) -> bool:
-    return is_grad_enabled() and not all(getattr(each, "stop_gradient", True) for each in inputs)
 
 
 def _like_state(value: Any, state: Any) -> Any:
@@ -69,12 +56,9 @@ def causal_conv1d_fn(
     elif auto_cast_dtype():
         x = _like_state(x, final_states_out)
         initial_states = _like_state(initial_states, final_states_out)
-    # Only the direct door can return a view. Elsewhere it takes two of Paddle's own operators.
-    swapped = _is_swapped_view(x) and _needs_gradient(x, weight, bias, initial_states)
     y, final_states, _ = _convolve(
         "causal_conv1d_fn",
-        x=x.transpose(_SWAP) if swapped else x,
-        swapped=swapped,
+        x=x,
         weight=weight,
         bias=bias,
         seq_idx=seq_idx,
@@ -85,8 +69,6 @@ def causal_conv1d_fn(
         dilation=dilation,
         data_format=data_format,
     )
-    if swapped:
-        y = y.transpose(_SWAP)
     if not return_final_states:
         return y
     in_place = final_states_out is not None and final_states.stop_gradient
@@ -109,7 +91,7 @@ def causal_conv1d_varlen(
     Sequence n is tokens `cu_seqlens[n]` to `cu_seqlens[n + 1]`, and states are `[N, D, S]`. An
     empty sequence keeps its state. Tokens past the last sequence give zero.
     """
-    results = _convolve(
+    results = _convolve_packed(
         "causal_conv1d_varlen",
         kind="varlen",
         x=x,
@@ -126,7 +108,7 @@ def causal_conv1d_varlen(
 
 def causal_conv1d_varlen_states(x: Tensor, cu_seqlens: Tensor, state_len: int) -> Tensor:
     """Return each sequence's last tokens as `[N, D, state_len]`, zero on the left, detached."""
-    return _convolve(
+    return _convolve_packed(
         "causal_conv1d_varlen_states",
         detached=True,
         kind="states",
