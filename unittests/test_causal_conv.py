@@ -22,7 +22,7 @@ W4 = [1.0, 2.0, 3.0, 4.0]
 
 filters = st.fixed_dictionaries(
     {
-        "width": st.sampled_from([1, 2, 3, 4, 4, 5, 8, 9]),
+        "width": st.sampled_from([1, 2, 3, 4, 4, 5, 8, 9, 16, 17]),
         "dilation": st.sampled_from([1, 1, 2, 3, 11]),
         "bias": st.booleans(),
         "activation": st.sampled_from([None, "silu", "swish"]),
@@ -128,6 +128,49 @@ class AgainstFloat64(OperatorTest):
             ):
                 self.check(shape, dtype, place, data_format=data_format, **option)
 
+    def test_up_to_sixteen_taps_in_vectors_of_a_row(self):
+        """Whole and ragged rows, of one vector, of several steps and of several pieces."""
+        kinds = ((6, False), (7, True), (9, False), (16, False))
+        for place, (width, packed) in itertools.product(PLACES, kinds):
+            for number, shape in enumerate(
+                ((2, 8, 3), (40, 2, 16), (2, 8, 37), (3, 2, 1104), (1, 2, 9008), (2, 8, 1101))
+            ):
+                dtype = ("float16", "float32", "bfloat16")[(number + width) % 3]
+                self.check(shape, dtype, place, width=width, packed=packed)
+
+    def test_up_to_sixteen_taps_in_whole_warps_of_channels(self):
+        options = (
+            {"width": 16, "parameter_dtype": "float32"},
+            {"width": 9, "activation": None, "bias": False},
+            {"width": 13, "dilation": 3},
+        )
+        for (place, dtype), option in itertools.product(self.each_place_and_dtype(), options):
+            for shape in ((1, 32, 5), (2, 96, 49)):
+                self.check(shape, dtype, place, data_format="NLC", **option)
+            self.check((2, 64, 48), dtype, place, "aligned slice", data_format="NLC", **option)
+
+    def test_many_taps_on_a_full_card(self):
+        """A thread then takes several rounds or rows, and its share ends inside a row."""
+        for shape, dtype, width in (
+            ((3, 4128, 301), "float16", 16),
+            ((3, 4099, 304), "bfloat16", 11),
+            ((24, 4128, 48), "float16", 7),
+        ):
+            drawn = fn_arguments(shape, Draw(dtype), width=width)
+            self.check_channels(drawn, [0, 9, 255, shape[1] - 1], PLACES[-1:])
+
+    def test_short_dilated_rows(self):
+        for place, length in itertools.product(PLACES, (8, 160, 161, 320, 321)):
+            for dtype, options in (
+                ("float16", {"dilation": 3}),
+                ("float32", {"dilation": 150, "width": 3, "activation": None}),
+                ("bfloat16", {"dilation": 2000, "width": 2}),
+            ):
+                self.check((3, 5, length), dtype, place, **options)
+        # With this many rows a warp takes several, and the last group is not full.
+        drawn = fn_arguments((11, 4128, 151), Draw("float16"), dilation=3)
+        self.check_channels(drawn, [0, 255, 4127], PLACES[-1:])
+
     def test_wide_filters_and_long_reaches(self):
         for place, data_format, states in itertools.product(PLACES, FORMATS, (False, True)):
             for width, dilation in ((40, 1), (96, 1), (97, 2), (4, 128), (3, 700), (2, 5000)):
@@ -176,6 +219,16 @@ class AgainstFloat64(OperatorTest):
                 # The reference's final states carry a gradient only from x and the initial ones.
                 frozen["return_final_states"] = wanted[0] or wanted[3]
                 self.assert_matches_reference("causal_conv1d_fn", drawn | frozen, place)
+
+    def test_every_subset_of_gradients_with_many_taps(self):
+        names = ("x", "weight", "bias")
+        for place, data_format in itertools.product(PLACES, FORMATS):
+            drawn = fn_arguments((2, 32, 40), Draw("float16"), data_format=data_format, width=12)
+            for wanted in itertools.product((False, True), repeat=3):
+                frozen = {n: Sample(drawn[n].values, "float16", w) for n, w in zip(names, wanted)}
+                self.assert_matches_reference(
+                    "causal_conv1d_fn", drawn | frozen, place, summing(80)
+                )
 
     @quick(90)
     @given(
@@ -356,7 +409,7 @@ class KnownValues(OperatorTest):
 
     def test_infinity_goes_no_further_than_the_filter(self):
         for make, _ in self.each_layout():
-            for width in (2, 5, 9):
+            for width in (2, 5, 9, 15):
                 ones = make([1] * width).detach()[0]
                 y = F.causal_conv1d_fn(make([np.inf] + [1] * 15), ones)
                 self.assert_close(y, [np.inf] * width + [width] * (16 - width))

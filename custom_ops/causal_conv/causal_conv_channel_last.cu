@@ -119,6 +119,21 @@ __global__ void __launch_bounds__(kThreads, Channels::kForwardBlocks)
   };
   const auto fetch = [&](int left) {
     Round round;
+    if constexpr (!Channels::kAligned) {
+      // A check for each element would cost more than its load.
+      if (left >= kInFlight && run.channels.all_exist()) {
+#pragma unroll
+        for (int i = 0; i < kInFlight; ++i) {
+          round.inputs[i] = Channels::read_all(run.x.next());
+          round.linked[i] = run.all_taps;
+        }
+#pragma unroll
+        for (int i = 0; i < kInFlight; ++i) {
+          if (links) round.linked[i] = *run.links.next();
+        }
+        return round;
+      }
+    }
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
       round.inputs[i] = run.channels.read(i < left, run.x.next());
@@ -126,8 +141,9 @@ __global__ void __launch_bounds__(kThreads, Channels::kForwardBlocks)
     }
     return round;
   };
-  // With many taps too few warps fit to cover each other's loads, so these go out a round ahead.
-  constexpr bool kAhead = Channels::kLags > kFewLags;
+  // With many taps for a vector, too few warps fit to cover each other's loads, so these go out a
+  // round ahead.
+  constexpr bool kAhead = Channels::kLags > kFewLags && Channels::kAligned;
   Round next = fetch(run.count);
   run.prepare(args);
   for (int left = run.count; left > 0; left -= kInFlight) {
@@ -270,26 +286,28 @@ template <typename F>
 void dispatch_channels(const ConvArgs& args, bool aligned, F&& f) {
   dispatch_float(args.x.dtype, [&](auto tag) {
     using T = typename decltype(tag)::type;
-    if (!aligned) return f(Tag<Interleaved<T>>());
-    dispatch_lags(args, [&](auto lags) { f(Tag<Adjacent<T, decltype(lags)::value>>()); });
+    if (args.width <= kFewLags) {
+      return aligned ? f(Tag<Adjacent<T, kFewLags>>()) : f(Tag<Interleaved<T, kFewLags>>());
+    }
+    if constexpr (sizeof(T) == 2) {  // in float32, so many vectors in flight would spill
+      if (aligned) return f(Tag<Adjacent<T, kMostLags>>());
+    }
+    f(Tag<Interleaved<T, kMostLags>>());
   });
 }
 
 }  // namespace
 
-bool channel_last_takes(const ConvArgs& args, const Signal& other) {
-  const bool aligned = holds_vectors(args, args.x) && holds_vectors(args, other);
-  return args.width <= (aligned ? kMostLags : kFewLags);
-}
-
 // Short runs keep the card's accesses close together in memory: two rounds are 5% faster than four.
-// Many taps take too long to load for that.
+// Many taps take too long to load for that, but warps that write parts of the same 32-byte sector
+// still must not drift apart.
 void channel_last_forward(const Gpu& gpu, const ConvArgs& args) {
   const Links* links = make_links(gpu, args, 0);
   const bool aligned = holds_vectors(args, args.x);
   dispatch_channels(args, aligned, [&](auto tag) {
     using Channels = typename decltype(tag)::type;
-    const int longest = Channels::kLags > kFewLags ? 256 : 2 * kVectorLength<typename Channels::T>;
+    const int longest = Channels::kLags > kFewLags ? (Channels::kAligned ? 256 : 32)
+                                                   : 2 * kVectorLength<typename Channels::T>;
     const Plan plan = plan_runs<Channels>(gpu, args, longest, Channels::kForwardBlocks);
     launch(channel_last_forward_kernel<Channels>, gpu, plan.launch, args, links, plan.runs);
   });
@@ -302,7 +320,7 @@ Partials channel_last_backward(const Gpu& gpu, const ConvArgs& args, const ConvG
   Partials partials;
   dispatch_channels(args, aligned, [&](auto tag) {
     using Channels = typename decltype(tag)::type;
-    const int longest = aligned ? 512 : 128;
+    const int longest = aligned || Channels::kLags > kFewLags ? 512 : 128;
     const Plan plan = plan_runs<Channels>(gpu, args, longest, Channels::kBackwardBlocks);
     const int64_t parts = plan.launch.grid.x / plan.runs.channel_blocks.value;
     partials = Partials::allocate(gpu, args, parts + head_parts(args));

@@ -74,13 +74,7 @@ struct Run {
             signal.time_stride * args.dilation};
   }
 
-  struct Loaded {
-    Scalar<T> of[kStep];
-
-    __device__ __forceinline__ Chunk values() const {
-      return Chunk::from([&](int i) { return of[i].value(); });
-    }
-  };
+  using Loaded = Scalars<T, kStep>;
 
   // Zero outside the row, and from `limit` on.
   __device__ __forceinline__ Loaded read(const Strided<T>& from, int position, int limit) const {

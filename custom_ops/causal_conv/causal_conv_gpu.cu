@@ -57,7 +57,8 @@ struct Kernels {
 };
 
 constexpr Kernels kRows{rows_forward, rows_backward}, kTiles{tiles_forward, tiles_backward},
-    kChannelLast{channel_last_forward, channel_last_backward},
+    kShort{short_forward, short_backward},
+    kChannelLast{channel_last_forward, channel_last_backward}, kWide{wide_forward, wide_backward},
     kColumns{columns_forward, columns_backward}, kSmall{small_forward, small_backward};
 
 // Null stands for the general kernels. `other` is dy, or x again.
@@ -68,11 +69,13 @@ const Kernels* choose(const ConvArgs& args, const Signal& other, bool linked) {
   if (rows * args.length == 0) return nullptr;
   if (args.channel_last) {
     if (std::max(args.batch * args.length, args.channels) > kMostItems) return nullptr;
-    if (channel_last_takes(args, other)) return &kChannelLast;
+    if (args.width <= kMostLags) return &kChannelLast;
+    if (!linked && wide_takes(args, other)) return &kWide;
     if (args.width <= kWidestColumn && !linked) return &kColumns;
   }
   if (std::max(rows * ceil_div(args.length, 32), args.length) > kMostItems) return nullptr;
   if (!args.channel_last && rows_take(args, other, linked)) return &kRows;
+  if (!args.channel_last && !linked && short_takes(args)) return &kShort;
   return tiles_take(args, linked) ? &kTiles : nullptr;
 }
 

@@ -1,23 +1,31 @@
-// Time is contiguous. A few lanes of a warp share a piece of one row, and take one aligned 16-byte
-// vector each at every step. The inputs just before a vector are a second load, from L1.
+// Time is contiguous. A few lanes of a warp share a piece of one row, and take one aligned vector
+// each at every step. The inputs just before a vector are a second load, from L1.
 #include <optional>
 
+#include "causal_conv/relay.cuh"
 #include "causal_conv/window.cuh"
 
 namespace paddle_ops {
 namespace {
 
-// Vectors that a lane loads before it uses the first. Four are no faster, in either direction.
-constexpr int kInFlight = 2;
+// A vector is 16 bytes, or as many tokens as there are taps if that is more.
+constexpr int vector_length(int element_bytes, int lags) {
+  return std::max(16 / element_bytes, lags);
+}
+
+// Vectors that a lane loads before it uses the first; four are no faster. Backward with many taps
+// does better to spend the registers on more threads, and to send ahead to L2.
+constexpr int forward_in_flight(int lags) { return lags == kWideLags ? 1 : 2; }
+constexpr int backward_in_flight(int lags) { return lags == kFewLags ? 2 : 1; }
+
 constexpr int kMostThreads = 256;  // in a block of backward
 
 // Backward's threads on an SM. More would spill.
-constexpr int resident_threads(int lags, bool whole_16_bit_rows = false) {
-  return lags > kFewLags ? 512 : (whole_16_bit_rows ? 896 : 768);
+constexpr int resident_threads(int element_bytes, int lags, Rows rows) {
+  if (lags == kFewLags) return element_bytes == 2 && rows == Rows::kWhole ? 896 : 768;
+  if (lags == kMostLags) return element_bytes == 2 && rows != Rows::kRagged ? 768 : 640;
+  return 512;
 }
-
-template <typename T, int kLags, Rows kRows>
-constexpr int kResident = resident_threads(kLags, kRows == Rows::kWhole && sizeof(T) == 2);
 
 template <Rows kRows, typename T, int N>
 __device__ __forceinline__ void write(T* row, const Piece& piece, int offset,
@@ -36,7 +44,7 @@ __device__ __forceinline__ void write(T* row, const Piece& piece, int offset,
 template <typename T, int kLags, Rows kRows>
 __global__ void __launch_bounds__(kThreads)
     rows_forward_kernel(Pieces pieces, const Links* links, const __grid_constant__ ConvArgs args) {
-  constexpr int N = kVectorLength<T>;
+  constexpr int N = vector_length(sizeof(T), kLags), kInFlight = forward_in_flight(kLags);
   const Piece piece(args, pieces, kRows == Rows::kRagged ? N : 1);
   const auto offset = [&](int i) -> int { return (i * blockDim.x + threadIdx.x) * N; };
   const auto inside = [&](int i) { return offset(i) < min(piece.end, pieces.span); };
@@ -52,8 +60,8 @@ __global__ void __launch_bounds__(kThreads)
   for (int i = 0; i < kInFlight; ++i) {
     if (!inside(i)) return;
     windows[i].trim(piece, offset(i));
-    const Floats<N> y = activate(args, windows[i].convolve(taps, args.width));
-    write<kRows>(piece.in<T>(args.y), piece, offset(i), y);
+    const Floats<N> z = windows[i].convolve(windows[i].inputs(), taps, args.width);
+    write<kRows>(piece.in<T>(args.y), piece, offset(i), activate(args, z));
   }
 }
 
@@ -61,7 +69,9 @@ __global__ void __launch_bounds__(kThreads)
 template <int kLags>
 __device__ __forceinline__ void write_channel_sums(const Filter& filter, const ConvGradients& grads,
                                                    const Taps<kLags>& dtaps) {
-  __shared__ float of_team[kMostThreads][kLags + 1];
+  extern __shared__ float4 vectors[];
+  const auto of_team = reinterpret_cast<float (*)[kLags + 1]>(vectors);
+  if (kLags == kWideLags) __syncthreads();  // the relay is done with this memory
   if (threadIdx.x == 0) {
 #pragma unroll
     for (int lag = 0; lag < kLags; ++lag) of_team[threadIdx.y][lag] = dtaps.at[lag];
@@ -79,24 +89,34 @@ __device__ __forceinline__ void write_channel_sums(const Filter& filter, const C
   }
 }
 
-// Walks back in time. What a vector sends to the inputs before it goes to the lane below,
-// and from the first lane to the last one of the next step.
+// Walks back in time, as relay.cuh describes.
 template <typename T, int kLags, Rows kRows>
-__global__ void __launch_bounds__((kResident<T, kLags, kRows>) / 2, 2)
+__global__ void __launch_bounds__(resident_threads(sizeof(T), kLags, kRows) / 2, 2)
     rows_backward_kernel(const __grid_constant__ ConvArgs args,
                          const __grid_constant__ ConvGradients grads, const Links* all_links,
                          Pieces pieces, Partials partials) {
-  constexpr int N = kVectorLength<T>, kHalo = kLags - 1;
+  constexpr int N = vector_length(sizeof(T), kLags), kHalo = kLags - 1;
+  constexpr int kInFlight = backward_in_flight(kLags);
   const Piece piece(args, pieces, kRows == Rows::kRagged ? N : 1);
   const int step = blockDim.x * N;
   const T *x = piece.in<T>(args.x), *dy = piece.in<T>(grads.dy);
   T* dx = piece.in<T>(grads.dx);
   const Links* links = piece.in(args, all_links);
   Taps<kLags> taps, dtaps = {};
+  const auto send_for = [&](unsigned offset, unsigned end, int rows_on) {
+    if (offset < end) prefetch_to_l2(x + rows_on * args.x.batch_stride + offset);
+    if (offset < end) prefetch_to_l2(dy + rows_on * grads.dy.batch_stride + offset);
+  };
 
   for (unsigned row = 0; row < pieces.group_rows; ++row) {
     const unsigned end = row < piece.rows ? max(piece.end, 0) : 0;
-    Floats<kHalo> carried = {};
+    if (kInFlight == 1) {
+      // The loop below sends for the step after next, which leaves a row's first two.
+      const int first = pieces.span - step + threadIdx.x * N;
+      if (row == 0) send_for(first - step, end, 0);
+      if (row + 1 < piece.rows) send_for(first, end, 1), send_for(first - step, end, 1);
+    }
+    Relay<kLags> relay;
     for (int top = pieces.span - step; top >= 0; top -= kInFlight * step) {
       const auto offset = [&](int i) -> int { return top - i * step + threadIdx.x * N; };
       const auto inside = [&](int i) { return static_cast<unsigned>(offset(i)) < end; };
@@ -107,11 +127,10 @@ __global__ void __launch_bounds__((kResident<T, kLags, kRows>) / 2, 2)
         windows[i] = windows->at(x, links, piece, offset(i), inside(i));
         dys[i] = load_if<N>(inside(i), dy + offset(i));
       }
-      // A short row's last round has few loads in flight, so send for the next row now.
-      if (kRows == Rows::kRagged && top == pieces.span - step && row + 1 < piece.rows) {
-        const unsigned ahead = threadIdx.x * 4 * N;
-        if (ahead < end) prefetch_to_l2(x + args.x.batch_stride + ahead);
-        if (ahead < end) prefetch_to_l2(dy + grads.dy.batch_stride + ahead);
+      if (kInFlight == 1) {
+        send_for(offset(2), end, 0);
+      } else if (kRows == Rows::kRagged && top == pieces.span - step && row + 1 < piece.rows) {
+        send_for(threadIdx.x * 4 * N, end, 1);  // a short row's last round has few loads in flight
       }
       if (row == 0 && top == pieces.span - step) {
         // Rows of several pieces are never grouped, so only here can tokens follow the piece. If
@@ -126,21 +145,18 @@ __global__ void __launch_bounds__((kResident<T, kLags, kRows>) / 2, 2)
         if (continues) {
           Taps<kLags> counted_elsewhere = {};
           next.trim(piece, pieces.span, next_dy);
-          const auto sent = next.backward(args, taps, next_dy, counted_elsewhere);
-          carried = Floats<kHalo>::from([&](int j) { return sent[j]; });
+          const auto sent = next.backward(args, taps, next_dy, counted_elsewhere, false);
+          relay.hold(Floats<kHalo>::from([&](int j) { return sent[j]; }));
         }
       }
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
         if (top < i * step) break;
         if (inside(i)) windows[i].trim(piece, offset(i), dys[i]);
-        auto dinput = windows[i].backward(args, taps, dys[i], dtaps);
+        auto dinput = windows[i].backward(args, taps, dys[i], dtaps, grads.dweight || grads.dbias);
+        const auto received = relay.pass(Floats<kHalo>::from([&](int j) { return dinput[j]; }));
 #pragma unroll
-        for (int j = 0; j < kHalo; ++j) {
-          const float sent = threadIdx.x == 0 ? carried[j] : dinput[j];
-          carried[j] = dinput[j];
-          dinput[N + j] += __shfl_sync(kAllLanes, sent, threadIdx.x + 1, blockDim.x);
-        }
+        for (int j = 0; j < kHalo; ++j) dinput[N + j] += received[j];
         const auto own = Floats<N>::from([&](int j) { return dinput[kHalo + j]; });
         if (grads.dx && inside(i)) write<kRows>(dx, piece, offset(i), own);
       }
@@ -159,7 +175,9 @@ __global__ void __launch_bounds__((kResident<T, kLags, kRows>) / 2, 2)
   }
 }
 
-int vector_length(const ConvArgs& args) { return 16 / size_of(args.x.dtype); }
+int vector_length(const ConvArgs& args) {
+  return vector_length(size_of(args.x.dtype), lags_for(args));
+}
 
 bool is_ragged(const ConvArgs& args) { return args.length % vector_length(args) != 0; }
 
@@ -192,7 +210,7 @@ Pieces cut_rows(const ConvArgs& args, int lanes, int steps, int group_rows) {
 
 // Short rows get fewer lanes, so that each lane still has all its loads in flight.
 Plan plan_forward(const Gpu& gpu, const ConvArgs& args) {
-  const int steps = steps_for(gpu, args, kInFlight);
+  const int steps = steps_for(gpu, args, forward_in_flight(lags_for(args)));
   const int lanes = std::min<int64_t>(ceil_div(vectors_per_row(args), steps), kWarpSize);
   const Pieces pieces = cut_rows(args, lanes, steps, 1);
   return {pieces, pieces.launch(lanes, kThreads)};
@@ -202,10 +220,11 @@ Plan plan_forward(const Gpu& gpu, const ConvArgs& args) {
 // more leave a longer tail of blocks, as larger blocks do.
 Plan plan_backward(const Gpu& gpu, const ConvArgs& args) {
   const int64_t vectors = vectors_per_row(args);
-  const int steps = steps_for(gpu, args, args.width > kFewLags ? 16 : 8);
-  int lanes = lanes_for(ceil_div(vectors, std::min(steps, kInFlight)), kWarpSize);
+  const int steps = steps_for(gpu, args, args.width > kFewLags ? 24 : 8);
+  const int in_flight = backward_in_flight(lags_for(args));
+  int lanes = lanes_for(ceil_div(vectors, std::min(steps, in_flight)), kWarpSize);
   // Halve the team while more than a sixth of it would idle.
-  while (lanes > 4 && 5 * round_up(vectors, lanes) > 6 * vectors && steps > kInFlight) lanes /= 2;
+  while (lanes > 4 && 5 * round_up(vectors, lanes) > 6 * vectors && steps > in_flight) lanes /= 2;
   const int64_t wanted = can_group(args) ? lanes * steps / vectors : 1;
   const int rows = rows_per_group(args, wanted, busy_threads(gpu) / lanes);
   const Pieces pieces = cut_rows(args, lanes, steps, rows);
@@ -217,10 +236,13 @@ Plan plan_backward(const Gpu& gpu, const ConvArgs& args) {
 // or 8 if there are a few waves of blocks, since the last may be nearly empty.
 std::optional<Plan> plan_whole_channels(const Gpu& gpu, const ConvArgs& args) {
   const int64_t vectors = vectors_per_row(args);
-  const int64_t resident = gpu.sm_count * resident_threads(args.width);
+  const int lags = lags_for(args);
+  const int64_t resident =
+      gpu.sm_count * resident_threads(size_of(args.x.dtype), lags, Rows::kLinked);
   const int threads =
       std::clamp<int64_t>(resident / args.channels, kThreads, kMostThreads) / kWarpSize * kWarpSize;
-  const int64_t wanted = std::max(threads / args.batch, ceil_div(vectors, kInFlight));
+  const int64_t wanted =
+      std::max(threads / args.batch, ceil_div(vectors, backward_in_flight(lags)));
   const int lanes = lanes_for(std::min(vectors, wanted), kWarpSize);
   const int64_t rows = ceil_div(args.batch, threads / lanes), steps = ceil_div(vectors, lanes);
   const bool fills_card = args.channels >= 2 * gpu.sm_count;
@@ -233,21 +255,35 @@ std::optional<Plan> plan_whole_channels(const Gpu& gpu, const ConvArgs& args) {
   }
   Pieces pieces = Pieces::of(args, 1, steps * lanes * vector_length(args), rows);
   pieces.block_per_channel = true;
-  return Plan{pieces, {dim3(args.channels), dim3(lanes, teams)}};
+  return Plan{pieces,
+              {dim3(args.channels), dim3(lanes, teams), teams * (lags + 1) * sizeof(float)}};
 }
 
-// Calls f(Tag<T>, lags, Rows). A wide filter needs a vector that holds all its earlier inputs.
+// Tiles lose least in float32, so there many taps in ragged rows are not worth their compile time.
+constexpr bool takes_ragged(int element_bytes, int lags) {
+  return element_bytes == 2 || lags == kFewLags;
+}
+
+template <typename T, int kLags, typename F>
+void dispatch_kind(const ConvArgs& args, const Links* links, F&& f) {
+  const std::integral_constant<int, kLags> lags;
+  if constexpr (kLags <= kMostLags) {
+    if (links) return f(Tag<T>(), lags, std::integral_constant<Rows, Rows::kLinked>());
+  }
+  if constexpr (takes_ragged(sizeof(T), kLags)) {
+    if (is_ragged(args)) return f(Tag<T>(), lags, std::integral_constant<Rows, Rows::kRagged>());
+  }
+  f(Tag<T>(), lags, std::integral_constant<Rows, Rows::kWhole>());
+}
+
+// Calls f(Tag<T>, lags, Rows).
 template <typename F>
 void dispatch_rows(const ConvArgs& args, const Links* links, F&& f) {
   dispatch_float(args.x.dtype, [&](auto tag) {
-    const std::integral_constant<int, kFewLags> few;
-    if constexpr (sizeof(typename decltype(tag)::type) == 2) {
-      const std::integral_constant<int, kMostLags> most;
-      if (args.width > kFewLags) return f(tag, most, std::integral_constant<Rows, Rows::kWhole>());
-    }
-    if (links) return f(tag, few, std::integral_constant<Rows, Rows::kLinked>());
-    if (is_ragged(args)) return f(tag, few, std::integral_constant<Rows, Rows::kRagged>());
-    return f(tag, few, std::integral_constant<Rows, Rows::kWhole>());
+    using T = typename decltype(tag)::type;
+    if (args.width <= kFewLags) return dispatch_kind<T, kFewLags>(args, links, f);
+    if (args.width <= kMostLags) return dispatch_kind<T, kMostLags>(args, links, f);
+    dispatch_kind<T, kWideLags>(args, links, f);
   });
 }
 
@@ -264,10 +300,10 @@ bool rows_take(const ConvArgs& args, const Signal& other, bool linked) {
            (args.batch == 1 || (signal.batch_stride - per_batch_row) % vector == 0) &&
            (!is_ragged(args) || (signal.channel_stride >= 0 && signal.batch_stride >= 0));
   };
-  const bool holds_wide = vector >= kMostLags && !linked && !is_ragged(args);
-  return args.width <= (holds_wide ? kMostLags : kFewLags) && args.dilation == 1 &&
-         in_step(args.x) && in_step(other) && args.batch * per_batch_row % vector == 0 &&
-         !(linked && is_ragged(args));
+  if (is_ragged(args) && (linked || !takes_ragged(size_of(args.x.dtype), lags_for(args))))
+    return false;
+  return args.width <= (linked ? kMostLags : kWideLags) && args.dilation == 1 && in_step(args.x) &&
+         in_step(other) && args.batch * per_batch_row % vector == 0;
 }
 
 void rows_forward(const Gpu& gpu, const ConvArgs& args) {
@@ -283,7 +319,11 @@ Partials rows_backward(const Gpu& gpu, const ConvArgs& args, const ConvGradients
   const Links* links = make_links(gpu, args, head_length(args));
   const std::optional<Plan> whole =
       args.initial_states ? std::nullopt : plan_whole_channels(gpu, args);
-  const Plan plan = whole ? *whole : plan_backward(gpu, args);
+  Plan plan = whole ? *whole : plan_backward(gpu, args);
+  if (lags_for(args) == kWideLags) {
+    const dim3 block = plan.launch.block;
+    plan.launch.shared_bytes = block.x * block.y * RelayInShared::kPitch * sizeof(float);
+  }
   const auto partials =
       whole ? Partials() : Partials::allocate(gpu, args, plan.pieces.parts() + head_parts(args));
   dispatch_rows(args, links, [&](auto tag, auto lags, auto rows) {

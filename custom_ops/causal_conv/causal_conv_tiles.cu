@@ -5,11 +5,6 @@
 namespace paddle_ops {
 namespace {
 
-template <typename T, int E>
-__device__ __forceinline__ Floats<E> values_of(const Scalar<T> (&loaded)[E]) {
-  return Floats<E>::from([&](int i) { return loaded[i].value(); });
-}
-
 template <typename T, int E, Form kForm>
 __global__ void __launch_bounds__(kThreads)
     tiles_forward_kernel(const __grid_constant__ ConvArgs args, TileLinks all_links, Pieces pieces,
@@ -19,14 +14,14 @@ __global__ void __launch_bounds__(kThreads)
   Tile<T, E, kForm> tile(args, piece, shared_floats);
   const Strided<T> from = tile.in(args.x);
 
-  Scalar<T> loaded[E];
+  Scalars<T, E> loaded;
   tile.for_each_token(
-      [&](int i, bool inside, auto at) { loaded[i] = Scalar<T>::load_if(inside, at(from)); });
+      [&](int i, bool inside, auto at) { loaded.of[i] = Scalar<T>::load_if(inside, at(from)); });
   const LaneLinks<kForm> links(args, all_links, piece.row, piece.start, false);
   const Scalar<T> before = tile.load_at(from, -kWarpSize);
   tile.load_parameters();
 
-  const Floats<E> x = values_of(loaded);
+  const Floats<E> x = loaded.values();
   tile.share_halo(from, before, -kWarpSize, -kWarpSize);
   tile.share(x);
   const Floats<E> z = tile.convolve(0, x, links);
@@ -39,7 +34,7 @@ __global__ void __launch_bounds__(kThreads)
 // dz takes the inputs' place in shared memory. Each shifted read of it serves both dx and the
 // tap's own gradient. More blocks on an SM would spill.
 template <typename T, int E, Form kForm>
-__global__ void __launch_bounds__(kThreads, E == kShort ? 8 : (kForm == Form::kLinked ? 4 : 5))
+__global__ void __launch_bounds__(kThreads, kForm == Form::kLinked ? 4 : 5)
     tiles_backward_kernel(const __grid_constant__ ConvArgs args,
                           const __grid_constant__ ConvGradients grads, TileLinks all_links,
                           Pieces pieces, int shared_floats, Partials partials) {
@@ -52,10 +47,10 @@ __global__ void __launch_bounds__(kThreads, E == kShort ? 8 : (kForm == Form::kL
 
   for (bool first = true; piece.end > 0; first = false) {
     const Strided<T> x_from = tile.in(args.x), dy_from = tile.in(grads.dy);
-    Scalar<T> x_loaded[E], dy_loaded[E];
+    Scalars<T, E> x_loaded, dy_loaded;
     tile.for_each_token([&](int i, bool inside, auto at) {
-      x_loaded[i] = Scalar<T>::load_if(inside, at(x_from));
-      dy_loaded[i] = Scalar<T>::load_if(inside, at(dy_from));
+      x_loaded.of[i] = Scalar<T>::load_if(inside, at(x_from));
+      dy_loaded.of[i] = Scalar<T>::load_if(inside, at(dy_from));
     });
     const Scalar<T> before = tile.load_at(x_from, -kWarpSize);
     const Scalar<T> x_after = tile.load_at(x_from, kTokens);
@@ -70,8 +65,8 @@ __global__ void __launch_bounds__(kThreads, E == kShort ? 8 : (kForm == Form::kL
     }
     if (first) tile.load_parameters();
 
-    const Floats<E> x = values_of(x_loaded);
-    Floats<E> dz = values_of(dy_loaded);
+    const Floats<E> x = x_loaded.values();
+    Floats<E> dz = dy_loaded.values();
     if (args.silu) {
       tile.share_halo(x_from, before, -kWarpSize, -kWarpSize);
       tile.share_halo(x_from, x_after, kTokens, kWarpSize);
@@ -138,15 +133,15 @@ int better_tile(const ConvArgs& args, int first, int second) {
   return cost(first) <= cost(second) ? first : second;
 }
 
-// Calls f(Tag<T>, tokens a lane, form). Only narrow filters come in several sizes of tile.
+// Calls f(Tag<T>, tokens a lane, form). Only narrow filters come in two sizes of tile.
 template <int kLongest, typename F>
 void dispatch_tiles(const ConvArgs& args, const TileLinks& links, F&& f) {
   dispatch_float(args.x.dtype, [&](auto tag) {
     const std::integral_constant<int, kMedium> medium;
     if (args.width > kFewLags) return f(tag, medium, std::integral_constant<Form, Form::kWide>());
     if (links.words) return f(tag, medium, std::integral_constant<Form, Form::kLinked>());
-    const int best = better_tile(args, better_tile(args, kShort, kMedium), kLongest);
-    dispatch_int<kShort, kMedium, kLongest>(
+    const int best = better_tile(args, kMedium, kLongest);
+    dispatch_int<kMedium, kLongest>(
         best, [&](auto tokens) { f(tag, tokens, std::integral_constant<Form, Form::kNarrow>()); });
   });
 }

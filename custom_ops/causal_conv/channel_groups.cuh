@@ -12,6 +12,7 @@ template <typename Element, int Lags>
 struct Adjacent {
   using T = Element;
   static constexpr int kLags = Lags, N = kAdjacent;
+  static constexpr bool kAligned = true;
   static constexpr int kForwardBlocks = kLags > kFewLags ? 3 : 6;  // on each SM
   static constexpr int kBackwardBlocks = kLags > kFewLags ? 2 : (sizeof(T) == 2 ? 4 : 3);
   using Loaded = Packed<T, N>;
@@ -33,14 +34,14 @@ struct Adjacent {
 };
 
 // The same at any alignment: channels a warp apart, so that each access is still coalesced.
-template <typename Element>
+template <typename Element, int Lags>
 struct Interleaved {
   using T = Element;
-  static constexpr int kLags = kFewLags, N = 4;
-  static constexpr int kForwardBlocks = 5, kBackwardBlocks = 3;
-  struct Loaded {
-    Scalar<T> of[N];
-  };
+  static constexpr int kLags = Lags, N = kLags > kFewLags ? 2 : 4;
+  static constexpr bool kAligned = false;
+  static constexpr int kForwardBlocks = kLags > kFewLags && sizeof(T) == 2 ? 6 : 5,
+                       kBackwardBlocks = 3;
+  using Loaded = Scalars<T, N>;
   int first, limit;
 
   static int64_t threads_for(int64_t channels) { return round_up(channels, N * kWarpSize) / N; }
@@ -48,6 +49,7 @@ struct Interleaved {
   __device__ __forceinline__ Interleaved(int thread, int channels)
       : first(thread / kWarpSize * kWarpSize * N + thread % kWarpSize), limit(channels) {}
   __device__ __forceinline__ int channel(int j) const { return first + j * kWarpSize; }
+  __device__ __forceinline__ bool all_exist() const { return channel(N - 1) < limit; }
 
   __device__ __forceinline__ Loaded read(bool wanted, const T* from) const {
     Loaded loaded;
@@ -57,8 +59,14 @@ struct Interleaved {
     }
     return loaded;
   }
+  __device__ __forceinline__ static Loaded read_all(const T* from) {
+    Loaded loaded;
+#pragma unroll
+    for (int j = 0; j < N; ++j) loaded.of[j] = Scalar<T>::load_if(true, from + j * kWarpSize);
+    return loaded;
+  }
   __device__ __forceinline__ static Floats<N> values(const Loaded& loaded) {
-    return Floats<N>::from([&](int j) { return loaded.of[j].value(); });
+    return loaded.values();
   }
   __device__ __forceinline__ void write(T* to, const Floats<N>& values) const {
 #pragma unroll

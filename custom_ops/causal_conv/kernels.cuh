@@ -11,9 +11,13 @@
 
 namespace paddle_ops {
 
-// Kernels that keep a filter in registers are compiled for at most this many taps, or that many.
-constexpr int kFewLags = 4, kMostLags = 8;
+// Kernels that keep a filter in registers are compiled for at most so many taps. Those for the
+// widest take no links.
+constexpr int kFewLags = 4, kMostLags = 8, kWideLags = 16;
 constexpr int kThreads = 128;
+
+// The narrowest filter that a kernel for so many taps is given.
+constexpr int least_width(int lags) { return lags == kFewLags ? 1 : lags / 2 + 1; }
 
 // One channel's parameters, or their gradients.
 template <int kLags>
@@ -65,6 +69,14 @@ __device__ __forceinline__ Packed<T, N> load_if(bool wanted, const T* from) {
   return wanted ? load<N>(from) : Packed<T, N>{};
 }
 
+__device__ __forceinline__ void prefetch_to_l1(const void* at) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(at));
+}
+
+__device__ __forceinline__ void prefetch_to_l2(const void* at) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(at));
+}
+
 template <typename T>
 struct Strided {
   T* first = nullptr;
@@ -95,6 +107,15 @@ struct Scalar {
 
   __device__ __forceinline__ void store(T* to) const {
     paddle_ops::store(to, Packed<T, 1>{static_cast<typename Packed<T, 1>::Word>(word)});
+  }
+};
+
+template <typename T, int N>
+struct Scalars {
+  Scalar<T> of[N];
+
+  __device__ __forceinline__ Floats<N> values() const {
+    return Floats<N>::from([&](int i) { return of[i].value(); });
   }
 };
 
@@ -185,10 +206,14 @@ struct Space {
   }
 };
 
+inline int lags_for(const Filter& filter) {
+  return filter.width <= kFewLags ? kFewLags : (filter.width <= kMostLags ? kMostLags : kWideLags);
+}
+
 // Calls f(std::integral_constant<int, kFewLags or kMostLags>).
 template <typename F>
 void dispatch_lags(const Filter& filter, F&& f) {
-  dispatch_int<kFewLags, kMostLags>(filter.width <= kFewLags ? kFewLags : kMostLags, f);
+  dispatch_int<kFewLags, kMostLags>(lags_for(filter), f);
 }
 
 inline int lanes_for(int64_t items, int most) {
@@ -210,10 +235,15 @@ bool small_backward_takes(const ConvArgs& args, const Signal& dy);
 void small_forward(const Gpu& gpu, const ConvArgs& args);
 Partials small_backward(const Gpu& gpu, const ConvArgs& args, const ConvGradients& grads);
 
-// Time is contiguous; no dilation, at most kMostLags taps. `other` is dy, or x again.
+// Time is contiguous; no dilation, at most kWideLags taps. `other` is dy, or x again.
 bool rows_take(const ConvArgs& args, const Signal& other, bool linked);
 void rows_forward(const Gpu& gpu, const ConvArgs& args);
 Partials rows_backward(const Gpu& gpu, const ConvArgs& args, const ConvGradients& grads);
+
+// Time is contiguous, in short rows; any alignment and dilation, no links, at most kFewLags taps.
+bool short_takes(const ConvArgs& args);
+void short_forward(const Gpu& gpu, const ConvArgs& args);
+Partials short_backward(const Gpu& gpu, const ConvArgs& args, const ConvGradients& grads);
 
 // Any alignment, and all but extreme widths and dilations. Time is contiguous unless there are more
 // than kFewLags taps.
@@ -221,12 +251,16 @@ bool tiles_take(const ConvArgs& args, bool linked);
 void tiles_forward(const Gpu& gpu, const ConvArgs& args);
 Partials tiles_backward(const Gpu& gpu, const ConvArgs& args, const ConvGradients& grads);
 
-// Channels are contiguous; any dilation. At most kMostLags taps, or kFewLags if misaligned.
-bool channel_last_takes(const ConvArgs& args, const Signal& other);
+// Channels are contiguous; any alignment and dilation, at most kMostLags taps.
 void channel_last_forward(const Gpu& gpu, const ConvArgs& args);
 Partials channel_last_backward(const Gpu& gpu, const ConvArgs& args, const ConvGradients& grads);
 
-// The same up to this width at any alignment, with no links.
+// The same for more taps, up to kWideLags, with no links.
+bool wide_takes(const ConvArgs& args, const Signal& other);
+void wide_forward(const Gpu& gpu, const ConvArgs& args);
+Partials wide_backward(const Gpu& gpu, const ConvArgs& args, const ConvGradients& grads);
+
+// The same up to this width.
 constexpr int kWidestColumn = 96;
 void columns_forward(const Gpu& gpu, const ConvArgs& args);
 Partials columns_backward(const Gpu& gpu, const ConvArgs& args, const ConvGradients& grads);

@@ -83,14 +83,6 @@ struct Piece {
   }
 };
 
-__device__ __forceinline__ void prefetch_to_l1(const void* at) {
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(at));
-}
-
-__device__ __forceinline__ void prefetch_to_l2(const void* at) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(at));
-}
-
 // Over the lanes of a team. All the sums go down the tree together, which hides its latency.
 template <int kLags>
 __device__ __forceinline__ Taps<kLags> team_sum(Taps<kLags> sums) {

@@ -10,7 +10,7 @@ namespace paddle_ops {
 enum class Form { kNarrow, kLinked, kWide };
 
 // Tokens a lane. Being one more than a power of two, they cover a row of just over 2ⁿ well.
-constexpr int kShort = 5, kMedium = TileLinks::kBits, kLong = 33;
+constexpr int kMedium = TileLinks::kBits, kLong = 33;
 
 // Floats of shared memory that a warp has on either side of its tile.
 PADDLE_OPS_INLINE int halo_of(const Filter& filter) {

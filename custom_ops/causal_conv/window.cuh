@@ -56,43 +56,69 @@ struct Window {
     return !kLinked || reads_back(links.words[i / 4], i % 4 * 8 + lag);
   }
 
-  // Calls f(i, lag, input) for each tap that counts. Links know the width already.
-  template <typename F>
-  __device__ __forceinline__ void for_each_tap(int width, F&& f) const {
+  // Element kLags + i is token i's.
+  __device__ __forceinline__ Floats<kLags + N> inputs() const {
     Packed<T, kLags> kept = before;
 #pragma unroll
     for (uint32_t& word : kept.words) word &= keep_before;
-    const auto inputs = Floats<kLags + N>::from(
+    return Floats<kLags + N>::from(
         [&](int i) { return i < kLags ? widen(kept)[i] : widen(own)[i - kLags]; });
+  }
+
+  // Calls f(i, lag) for each tap that counts. Links know the width already, and many of them become
+  // predicates in fewer instructions token by token.
+  template <typename F>
+  __device__ __forceinline__ void for_each_tap(int width, F&& f) const {
+    if constexpr (kLinked && kLags > kFewLags) {
 #pragma unroll
-    for (int lag = 0; lag < kLags; ++lag) {
-      if (!kLinked && lag > 0 && lag >= width) break;
+      for (int k = 0; k < N * kLags; ++k) {
+        if (reads(k / kLags, k % kLags)) f(k / kLags, k % kLags);
+      }
+    } else {
 #pragma unroll
-      for (int i = 0; i < N; ++i) {
-        if (reads(i, lag)) f(i, lag, inputs[kLags + i - lag]);
+      for (int lag = 0; lag < kLags; ++lag) {
+        if (!kLinked && lag >= least_width(kLags) && lag >= width) break;
+#pragma unroll
+        for (int i = 0; i < N; ++i) {
+          if (reads(i, lag)) f(i, lag);
+        }
       }
     }
   }
 
   // Zero for padding.
-  __device__ __forceinline__ Floats<N> convolve(const Taps<kLags>& taps, int width) const {
+  __device__ __forceinline__ Floats<N> convolve(const Floats<kLags + N>& x, const Taps<kLags>& taps,
+                                                int width) const {
     auto z = Floats<N>::from([&](int i) { return reads(i, 0) ? taps.bias : 0.f; });
-    for_each_tap(width, [&](int i, int lag, float input) { z[i] += taps.at[lag] * input; });
+    for_each_tap(width, [&](int i, int lag) { z[i] += taps.at[lag] * x[kLags + i - lag]; });
     return z;
   }
 
   // The gradient that these tokens' outputs send to inputs −kHalo to N − 1, and to the parameters.
+  // `dtaps` means nothing past the width, or unless it is `wanted`.
   __device__ __forceinline__ Floats<kHalo + N> backward(const Filter& filter,
                                                         const Taps<kLags>& taps,
-                                                        const Packed<T, N>& dy,
-                                                        Taps<kLags>& dtaps) const {
+                                                        const Packed<T, N>& dy, Taps<kLags>& dtaps,
+                                                        bool wanted) const {
+    // Many threads matter most with few taps, so there x is widened twice to save registers.
+    const Floats<kLags + N> kept = inputs();
+    const auto widened = [&] { return kLags == kFewLags ? inputs() : kept; };
     Floats<N> dz = widen(dy);
-    if (filter.silu) dz = times_silu_derivative(dz, convolve(taps, filter.width));
-    auto dinput = Floats<kHalo + N>::filled(0);
-    for_each_tap(filter.width, [&](int i, int lag, float input) {
-      dinput[kHalo + i - lag] += taps.at[lag] * dz[i];
-      dtaps.at[lag] += input * dz[i];
+    if (filter.silu) dz = times_silu_derivative(dz, convolve(widened(), taps, filter.width));
+    const Floats<kLags + N> x = widened();
+    const auto add_to_dtaps = [&](int i, int lag) {
+      dtaps.at[lag] += x[kLags + i - lag] * dz[i];
       if (lag == 0) dtaps.bias += dz[i];
+    };
+    constexpr bool kApart = kLags == kWideLags;  // there are no registers for x and dinput at once
+    if (kApart && wanted) {
+#pragma unroll
+      for (int k = 0; k < N * kLags; ++k) add_to_dtaps(k / kLags, k % kLags);
+    }
+    auto dinput = Floats<kHalo + N>::filled(0);
+    for_each_tap(filter.width, [&](int i, int lag) {
+      dinput[kHalo + i - lag] += taps.at[lag] * dz[i];
+      if (!kApart) add_to_dtaps(i, lag);
     });
     return dinput;
   }

@@ -136,7 +136,7 @@ class _Operator:
     def record_keeping_swap(self, function: str, arguments: dict[str, Any]) -> tuple[Any, ...]:
         """Only the direct door can return a view. Here it takes two of Paddle's own operators."""
         x = arguments["x"]
-        strides = x.strides if isinstance(x, paddle.Tensor) else ()
+        strides = x.strides if isinstance(x, paddle.Tensor) else []
         if len(strides) != 3 or strides[1] != 1 or strides[2] == 1:
             return self.record(function, arguments)
         arguments.update(x=x.transpose(_SWAP), swapped=True)

@@ -124,6 +124,23 @@ CASES = [
         partial(fn_arguments, (2, 7, 51), width=11, data_format="NLC"),
         "NLC, 11 taps",
     ),
+    Case("causal_conv1d_fn", partial(fn_arguments, (2, 7, 151), dilation=3), "short rows"),
+    Case("causal_conv1d_fn", partial(fn_arguments, (2, 8, 53), width=13), "13 taps"),
+    Case(
+        "causal_conv1d_fn",
+        partial(fn_arguments, (2, 3, 56), width=7, packed=True),
+        "7 taps, packed",
+    ),
+    Case(
+        "causal_conv1d_fn",
+        partial(fn_arguments, (2, 32, 37), width=16, data_format="NLC"),
+        "NLC, 16 taps",
+    ),
+    Case(
+        "causal_conv1d_fn",
+        partial(fn_arguments, (2, 7, 51), width=19, data_format="NLC"),
+        "NLC, 19 taps",
+    ),
     Case(
         "causal_conv1d_varlen", partial(varlen_arguments, _LENGTHS, 24, width=7, unused=1), "7 taps"
     ),
