@@ -1,5 +1,5 @@
 // Prints the kernels' tiles, for test_grouped_gemm_schedule.py.
-// Reads: reduces_rows m k n, the four fields of a TileShape, and the groups' sizes.
+// Reads: reduces_rows m k n piece_rows, the four fields of a TileShape, and the groups' sizes.
 #include <cstdio>
 #include <vector>
 
@@ -8,10 +8,10 @@
 using namespace paddle_ops;
 
 int main() {
-  int reduces_rows, m, k, n;
+  int reduces_rows, m, k, n, piece_rows;
   TileShape shape;
-  if (scanf("%d %d %d %d %d %d %d %d", &reduces_rows, &m, &k, &n, &shape.rows, &shape.columns,
-            &shape.row_step, &shape.band) != 8) {
+  if (scanf("%d %d %d %d %d %d %d %d %d", &reduces_rows, &m, &k, &n, &piece_rows, &shape.rows,
+            &shape.columns, &shape.row_step, &shape.band) != 9) {
     return 1;
   }
   std::vector<int64_t> sizes;
@@ -19,13 +19,14 @@ int main() {
 
   const int groups = sizes.size();
   const Groups on_host{groups, m, sizes.data()}, on_device{groups, m};
-  const Schedule schedule({reduces_rows ? Form::kTransposedLhs : Form::kPlain, on_host, k, n},
-                          shape);
+  GroupedGemm gemm{reduces_rows ? Form::kTransposedLhs : Form::kPlain, on_host, k, n};
+  gemm.piece_rows = piece_rows;
+  const Schedule schedule(gemm, shape);
   printf("%ld %ld\n", schedule.most_tiles(on_host), schedule.most_tiles(on_device));
-  for (int group = 0, row = 0; group <= groups; ++group) {
+  for (int group = 0, row = 0, number = 0; group <= groups; ++group) {
     const int size = group < groups ? sizes[group] : m - row;
     for (int index = 0; index < schedule.tiles_of(group, size); ++index) {
-      const Tile tile = schedule.tile(group, row, size, index);
+      const Tile tile = schedule.tile(number++, index, group, row, size);
       printf("%d %d %d %d %d %d\n", tile.group, tile.row, tile.rows, tile.column, tile.start,
              tile.depth);
     }

@@ -313,19 +313,64 @@ class GpuTest(GemmTest):
     def test_persistent_kernel_with_long_sums(self):
         self.assert_exact([2300, 0, 5100, 1800], 328, 256, ["bfloat16"])
 
+    def test_long_groups_in_pieces(self):
+        for sizes, k, n, spare_rows in (
+            ([4100], 264, 136, 0),
+            ([0, 12001, 1, 5120], 72, 8, 700),
+            ([3, 8300], 9, 7, 5),
+            ([0], 8, 8, 4200),
+        ):
+            self.assert_exact(sizes, k, n, ["bfloat16", "float32"], spare_rows=spare_rows)
+        self.assert_exact([5000], 8, 24, ["float16"], out_dtype="float32")
+        self.assert_exact([100, 0, 12300] * 12, 8, 8, ["float16"])
+
+    def test_pieces_follow_wild_sizes_and_keep_nan_apart(self):
+        lhs, rhs = integer_operands("trans_lhs", 4, 17000, 16, 24)
+        lhs[5001:5100] = rhs[5001:5100] = np.nan
+        exact = per_group("trans_lhs", lhs, rhs, [5001, 0, 99, 11900])
+        for place, dtype in self.each_path_and_dtype("float16", "float32"):
+            operands = [to_tensor(x, dtype, place) for x in (lhs, rhs)]
+            sizes = to_tensor([5001, -7, 99, 2**40], "int64", place)
+            self.assert_equal(multiply("trans_lhs", *operands, sizes), rounded(exact, dtype))
+
+    def test_many_short_sums(self):
+        """Enough tiles for the portable kernel whose loads run on, and for it to search twice."""
+        sizes = [1, 0, 0, 2, 0, 1, 0] * 3200
+        sizes[::449] = np.random.default_rng(0).integers(0, 300, 50).tolist()
+        lhs, rhs = integer_operands("trans_lhs", len(sizes), sum(sizes), 112, 8)
+        exact = rounded(per_group("trans_lhs", lhs, rhs, sizes), "bfloat16")
+        for place in self.each_path():
+            operands = [to_tensor(x, "bfloat16", place) for x in (lhs, rhs)]
+            self.assert_equal(multiply("trans_lhs", *operands, sizes), exact)
+
+    def test_rows_of_every_alignment(self):
+        for late in range(1, 8):
+            self.assert_exact([67, 0, 14, 131], 64 + late, 136 - late, ["float16"], spare_rows=3)
+
+    def test_unaligned_products_that_fill_the_card(self):
+        """Tall tiles, pairs of blocks and the counter, with either operand aligned or neither."""
+        sizes = [*TILE_EDGES, 0, 15, 17, 33, 49, *[35] * 110]
+        for k, n in ((261, 131), (72, 129), (67, 136)):
+            self.assert_exact(sizes, k, n, ["bfloat16"], spare_rows=70)
+
+    def test_small_unaligned_operand_is_copied(self):
+        self.assert_exact([600, 500], 515, 67, ["float16"])
+        self.assert_exact([3, 0, 9] * 12, 515, 131, ["bfloat16"])
+
     def test_groups_longer_than_the_ring_that_their_average_needs(self):
         for longest in (500, 1000, 2500):
             self.assert_exact([0, longest, 0, 3], 328, 72, ["float16"])
 
-    def test_padded_copies(self):
-        for k, n in ((257, 255), (256, 258), (515, 128)):
+    def test_padded_or_realigned(self):
+        for k, n in ((257, 255), (256, 258), (1027, 128)):
             self.assert_exact([130, 0, 131], k, n, ["bfloat16", "float32"], spare_rows=2)
         self.assert_exact([130, 0, 131], 257, 255, ["float16"], out_dtype="float32")
 
-    def test_padded_copies_of_every_layout(self):
+    def test_padded_or_realigned_in_every_layout(self):
         drawn = arguments("plain", [130, 131], 256, 256, Draw("bfloat16"), bias_dtype="float32")
-        for place, layout in itertools.product(self.each_place(), LAYOUTS):
-            self.assert_matches_reference("batched_gemm", drawn, place, layout=layout)
+        for place in self.each_path():
+            for layout in LAYOUTS:
+                self.assert_matches_reference("batched_gemm", drawn, place, layout=layout)
 
     def test_wild_sizes_are_clamped(self):
         few = [10, -5, -(2**62), 20, 2**32 + 1, 2**63 - 1, 7], [10, 0, 0, 20, 70, 0, 0]
@@ -350,9 +395,11 @@ class GpuTest(GemmTest):
             self.assert_equal(weight.grad, per_group("trans_lhs", lhs, lhs, [3, 4]))
 
     def test_same_bits_on_every_run(self):
-        sizes = np.random.default_rng(1).integers(0, 500, 40).tolist()
-        for form in FORMS:
-            drawn = arguments(form, sizes, 264, 520, Draw("bfloat16"))
+        ragged = np.random.default_rng(1).integers(0, 500, 40).tolist()
+        for form, (sizes, k, n) in itertools.product(
+            FORMS, ((ragged, 264, 520), (ragged, 131, 261), ([9000, 3000], 72, 136))
+        ):
+            drawn = arguments(form, sizes, k, n, Draw("bfloat16"))
             for place in self.each_path():
                 lhs, rhs = (to_tensor(drawn[x].values, "bfloat16", place) for x in ("lhs", "rhs"))
                 first, *others = (multiply(form, lhs, rhs, sizes) for _ in range(8))

@@ -13,12 +13,15 @@ constexpr int kBlockRowStep = 32;  // work on a short tile is skipped in steps o
 using BlockSums = float[kBlockSide][kBlockSide + 8];
 
 constexpr int kBlockWarps = kBlockThreads / kWarpSize;
+// Many more than fit at once, so that the card evens out their differing lengths: 12% faster than a
+// persistent grid.
+constexpr int kMostBlocksForSm = 32;
 
 struct BlockPlan {
   Matrices lhs, rhs;
   Buffer bias, out;
   int n;
-  bool loads_vectors, stores_vectors;
+  bool loads_vectors, stores_vectors, stores_float_vectors;
   Schedule schedule;
   GroupSizes sizes;
 };
@@ -30,11 +33,15 @@ class TileQueue {
     return tiles_[turn % (2 * kBlockWarps)];
   }
 
-  // Each warp finds the tile of one turn from `first_turn` on. A block barrier must follow.
-  __device__ __forceinline__ void refill(const BlockPlan& plan, unsigned first_turn) {
+  // Each warp finds the tile of one turn from `first_turn` on. A block barrier must follow. If the
+  // grid has several rows, each takes the next `turns` tiles for every one of its blocks.
+  __device__ __forceinline__ void refill(const BlockPlan& plan, unsigned first_turn,
+                                         int turns = 0) {
     const unsigned turn = first_turn + threadIdx.x / kWarpSize;
     TileFinder finder = first_turn == 0 ? TileFinder{} : finders_[threadIdx.x];
-    const Tile tile = finder.find(blockIdx.x + turn * gridDim.x, plan.schedule, plan.sizes);
+    const int number = (blockIdx.y * turns + turn) * gridDim.x + blockIdx.x;
+    const Tile tile =
+        turns == 0 || turn < turns ? finder.find(number, plan.schedule, plan.sizes) : Tile{};
     finders_[threadIdx.x] = finder;
     if (threadIdx.x % kWarpSize == 0) tiles_[turn % (2 * kBlockWarps)] = tile;
   }
@@ -64,6 +71,14 @@ __device__ __forceinline__ void store_tile(const BlockPlan& plan, const Tile& ti
 #pragma unroll 8
     for (int row = warp; row < tile.rows; row += kBlockWarps, out += step) {
       store(out, narrow<T>(values(row)));
+    }
+    return;
+  }
+  if (sizeof(T) == 2 && plan.stores_float_vectors) {
+    float* out = plan.out.as<float>() + first;
+#pragma unroll 4
+    for (int row = warp; row < tile.rows; row += kBlockWarps, out += step) {
+      store(out, narrow<float>(values(row)));
     }
     return;
   }
@@ -102,8 +117,8 @@ struct BlockGemm {
                                                Shared& shared) {
     Ring ring(shared.stages, plan.lhs, plan.rhs, tile, plan.n);
     if (tile.rows == 0) return ring;
-    plan.loads_vectors ? ring.template request_first_stages<true>()
-                       : ring.template request_first_stages<false>();
+    plan.loads_vectors ? ring.template request_first_stages<true>([] {})
+                       : ring.template request_first_stages<false>([] {});
     return ring;
   }
 
@@ -148,26 +163,28 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
   Block::run(plan, *reinterpret_cast<TileQueue*>(&shared + 1), shared);
 }
 
+inline BlockPlan plan_blocks(const GroupedGemm& gemm, const Gpu& gpu, int most_rows) {
+  TileShape shape{most_rows, kBlockSide, kBlockRowStep, 16};
+  const auto tiles = [&] { return Schedule(gemm, shape).most_tiles(gemm.groups); };
+  // Shorter tiles spread a small product over more of the card.
+  while (shape.rows > kBlockRowStep && 2 * tiles() <= gpu.sm_count) shape.rows /= 2;
+  return {gemm.lhs,
+          gemm.rhs,
+          gemm.bias,
+          gemm.out,
+          static_cast<int>(gemm.n),
+          loads_vectors(gemm),
+          stores_vectors(gemm),
+          gemm.out.dtype == DType::kFloat32 && has_aligned_rows({gemm.out, gemm.n}),
+          Schedule(gemm, shape),
+          GroupSizes(gemm.groups, gpu)};
+}
+
 template <typename T, template <typename, bool, bool> typename ProductOf>
 void launch_block_gemm(const GroupedGemm& gemm, const Gpu& gpu) {
-  TileShape shape{ProductOf<T, false, false>::kMostRows, kBlockSide, kBlockRowStep, 16};
-  // Shorter tiles spread a small product over more of the card.
-  while (shape.rows > kBlockRowStep &&
-         2 * Schedule(gemm, shape).most_tiles(gemm.groups) <= gpu.sm_count) {
-    shape.rows /= 2;
-  }
-  const BlockPlan plan{gemm.lhs,
-                       gemm.rhs,
-                       gemm.bias,
-                       gemm.out,
-                       static_cast<int>(gemm.n),
-                       loads_vectors(gemm),
-                       stores_vectors(gemm),
-                       Schedule(gemm, shape),
-                       GroupSizes(gemm.groups, gpu)};
-  // Many more blocks than fit at once, so that the card evens out their differing lengths: 12%
-  // faster than a persistent grid.
-  const dim3 grid(std::min<int64_t>(plan.schedule.most_tiles(gemm.groups), 32 * gpu.sm_count));
+  const BlockPlan plan = plan_blocks(gemm, gpu, ProductOf<T, false, false>::kMostRows);
+  const dim3 grid(
+      std::min<int64_t>(plan.schedule.most_tiles(gemm.groups), kMostBlocksForSm * gpu.sm_count));
   dispatch_form(gemm.form, [&](auto form) {
     constexpr Form kForm = decltype(form)::value;
     using Product = ProductOf<T, kForm == Form::kTransposedLhs, kForm != Form::kTransposedRhs>;

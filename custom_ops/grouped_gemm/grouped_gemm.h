@@ -37,6 +37,9 @@ struct GroupedGemm {
   Matrices lhs, rhs;
   Buffer bias;  // [G, N], contiguous; may be absent
   Buffer out;   // contiguous
+  // With a transposed lhs, on the GPU: if not zero, groups are cut into pieces of so many rows and
+  // a shorter one, and out has a matrix for each piece.
+  int64_t piece_rows = 0;
 };
 
 // out[g] = the sum of group g's rows: the gradient of a bias.

@@ -4,17 +4,11 @@
 
 namespace paddle_ops {
 
-#ifdef PADDLE_OPS_WITH_WGMMA
-constexpr bool kWidens = true;
-#else
-constexpr bool kWidens = false;
-#endif
-
 void grouped_gemm_block(const GroupedGemm& gemm, const Gpu& gpu) {
   dispatch_float(gemm.lhs.dtype, [&](auto tag) {
     using T = typename decltype(tag)::type;
     if constexpr (std::is_same_v<T, float>) {
-      if constexpr (kWidens) {
+      if constexpr (kWithWgmma) {
         if (gpu.hopper) return launch_block_gemm<T, WidenedProduct>(gemm, gpu);
       }
       launch_block_gemm<T, Float32Product>(gemm, gpu);

@@ -100,7 +100,7 @@ void grouped_gemm(const GroupedGemm& gemm, Call& call) {
   for (int group = 0, row = 0; group <= schedule.groups; ++group) {
     const int size = group < schedule.groups ? gemm.groups.host_sizes[group] : schedule.m - row;
     for (int index = 0; index < schedule.tiles_of(group, size); ++index) {
-      tiles.push_back(schedule.tile(group, row, size, index));
+      tiles.push_back(schedule.tile(tiles.size(), index, group, row, size));
     }
     row += size;
   }

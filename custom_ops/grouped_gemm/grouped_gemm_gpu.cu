@@ -76,6 +76,20 @@ __global__ void round_kernel(Buffer to, const float* from, int64_t count) {
   }
 }
 
+// The most that padded copies are worth, by what would otherwise read the unaligned rows.
+int64_t scratch_for_padding(const GroupedGemm& gemm, const Gpu& gpu, bool by_wgmma,
+                            bool in_pieces) {
+  constexpr int64_t kPlenty = 256 << 20;
+  if (!by_wgmma) {
+    const bool widened = kWithWgmma && gpu.hopper && gemm.lhs.dtype == DType::kFloat32;
+    return widened ? affordable_scratch(gemm) : kPlenty;
+  }
+  // Realigning is slow for each stage, which counts where a few blocks have long sums.
+  const int64_t tiles = Schedule(gemm, {128, 128, 64, 1}).most_tiles(gemm.groups);
+  const bool few_and_long = !in_pieces && 2 * tiles <= gpu.sm_count && usual_depth(gemm) >= 1024;
+  return few_and_long ? kPlenty : 0;
+}
+
 }  // namespace
 
 GroupSizes::GroupSizes(const Groups& groups, const Gpu& gpu)
@@ -90,17 +104,36 @@ GroupSizes::GroupSizes(const Groups& groups, const Gpu& gpu)
   }
 }
 
+void grouped_gemm_large(const GroupedGemm& gemm, const Gpu& gpu) {
+  if constexpr (kWithWgmma) {
+    if (suits_wgmma(gemm, gpu)) return grouped_gemm_wgmma(gemm, gpu);
+    if (suits_realigning(gemm, gpu)) return grouped_gemm_realigning(gemm, gpu);
+  }
+  suits_short_sums(gemm, gpu) ? grouped_gemm_short_sums(gemm, gpu) : grouped_gemm_block(gemm, gpu);
+}
+
 void grouped_gemm_gpu(const GroupedGemm& gemm, const Gpu& gpu) {
+  bool has_aligned_operands = loads_vectors(gemm), by_wgmma = false;
+  if constexpr (kWithWgmma) {
+    by_wgmma = suits_wgmma(gemm, gpu);
+    has_aligned_operands |= by_wgmma;  // TMA needs no whole vector at a row's end
+    by_wgmma = by_wgmma || suits_realigning(gemm, gpu);
+  }
   const bool small = suits_small(gemm, gpu);
-#ifdef PADDLE_OPS_WITH_WGMMA
-  // Sharing a sum among warps does not pay if it is short, and is not enough if it is long.
-  const bool small_is_faster = small && usual_depth(gemm) > 128 && usual_depth(gemm) <= 2048;
-  if (!small_is_faster && suits_medium(gemm, gpu)) return grouped_gemm_medium(gemm, gpu);
-  if (!small && suits_wgmma(gemm, gpu)) return grouped_gemm_wgmma(gemm, gpu);
-#endif
-  if (small) return grouped_gemm_small(gemm, gpu);
-  if (suits_padded(gemm)) return grouped_gemm_padded(gemm, gpu);
-  grouped_gemm_block(gemm, gpu);
+  // Adding up pieces costs about 3 µs, in which the faster kernels get further.
+  const int64_t piece_rows = choose_piece_rows(gemm, gpu, small || by_wgmma ? 4096 : 1024);
+
+  if (!has_aligned_operands &&
+      suits_padded(gemm, scratch_for_padding(gemm, gpu, by_wgmma, piece_rows))) {
+    return grouped_gemm_padded(gemm, gpu);
+  }
+  if (piece_rows > 0) return grouped_gemm_in_pieces(gemm, gpu, piece_rows);
+  if constexpr (kWithWgmma) {
+    // Sharing a sum among warps does not pay if it is short, and is not enough if it is long.
+    const bool small_is_faster = small && usual_depth(gemm) > 128 && usual_depth(gemm) <= 2048;
+    if (!small_is_faster && suits_medium(gemm, gpu)) return grouped_gemm_medium(gemm, gpu);
+  }
+  small ? grouped_gemm_small(gemm, gpu) : grouped_gemm_large(gemm, gpu);
 }
 
 void group_sum_gpu(const GroupSum& sum, const Gpu& gpu) {

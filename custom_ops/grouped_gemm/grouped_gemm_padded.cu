@@ -1,5 +1,5 @@
-// Products whose rows are not whole, aligned 16-byte vectors. Reading those element by element
-// takes eight times as long, so they are copied into matrices that are padded with zeros.
+// Products whose rows are not whole, aligned 16-byte vectors. The mma.sync kernel takes eight
+// times as long to read those element by element, so they are copied and padded with zeros.
 #include "common/divisor.h"
 #include "grouped_gemm/groups.cuh"
 
@@ -8,7 +8,6 @@ namespace {
 
 constexpr int kThreads = 256;
 constexpr int64_t kFewestProducts = 1 << 24;  // under this, the launches cost more than they save
-constexpr int64_t kMostScratchBytes = 256 << 20;
 
 struct Extent {
   int64_t count, rows, columns;
@@ -126,13 +125,17 @@ struct Padding {
 
 }  // namespace
 
-bool suits_padded(const GroupedGemm& gemm) {
-  if (loads_vectors(gemm) || 1.0 * gemm.groups.rows * gemm.k * gemm.n < kFewestProducts)
-    return false;
+Matrices spaced_copy(const Matrices& matrices, int64_t count, int64_t rows, int64_t columns,
+                     int64_t row_stride, const Gpu& gpu) {
+  return Tensor{matrices, {count, rows, columns}, {count, rows, row_stride}}.read(gpu);
+}
+
+bool suits_padded(const GroupedGemm& gemm, int64_t most_scratch_bytes) {
+  if (1.0 * gemm.groups.rows * gemm.k * gemm.n < kFewestProducts) return false;
   const Padding padding(gemm);
   return padding.lhs.scratch_bytes() + padding.rhs.scratch_bytes() + padding.bias.scratch_bytes() +
              padding.out.scratch_bytes() <=
-         kMostScratchBytes;
+         most_scratch_bytes;
 }
 
 void grouped_gemm_padded(const GroupedGemm& gemm, const Gpu& gpu) {

@@ -16,11 +16,10 @@
 namespace paddle_ops {
 namespace {
 
-constexpr int kThreads = (1 + kConsumers) * kWarpgroupSize;
-constexpr int kBlockColumns = kConsumers * kPanelSide;
+constexpr int kWarpgroups = 1 + kConsumers;
 
 template <typename T, Form kForm>
-__global__ void __launch_bounds__(kThreads, 1)
+__global__ void __launch_bounds__(kWarpgroups* kWarpgroupSize, 1)
     wgmma_kernel(const __grid_constant__ WgmmaPlan plan) {
 #if PADDLE_OPS_HOPPER_CODE
   extern __shared__ __align__(kPanelAlignment) char memory[];
@@ -29,9 +28,9 @@ __global__ void __launch_bounds__(kThreads, 1)
   const bool schedules = warp == 0 && rank == 0, loads = warp == 1;
 
   Scheduler scheduler(plan);
-  if (loads && elected()) shared.init_ring(plan.cluster);
+  if (loads && elected()) shared.init_ring(plan.cluster, 1);
   if (warp == 3 && elected()) shared.init_queue();
-  if (warp == 4 && elected()) shared.init_queue_reads();
+  if (warp == 4 && elected()) shared.init_queue_reads(kConsumers);
   arrive_at_cluster();
   if (schedules) scheduler.find_first_tile();
   if (warp == 2) {
@@ -44,10 +43,14 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (const int warpgroup = warp / 4; warpgroup == 0) {
     shrink_registers<40>();
     if (schedules) scheduler.run(shared);
-    if (loads) Loader<kForm>{plan, shared, rank}.run();
+    if (loads && kForm == Form::kTransposedLhs && plan.reads_once) {
+      load_tiles(plan, shared, PanelLoader<kForm, true>{plan, shared, rank});
+    } else if (loads) {
+      load_tiles(plan, shared, PanelLoader<kForm>{plan, shared, rank});
+    }
   } else {
     grow_registers<232>();
-    Consumer<T, kForm>{plan, shared, rank, warpgroup - 1}.run();
+    Consumer<T, kForm, AlignedLayout<T, kForm>>{plan, shared, rank, warpgroup - 1}.run();
   }
   // No block may leave while the other can still signal it.
   if (plan.cluster > 1) {
@@ -57,9 +60,9 @@ __global__ void __launch_bounds__(kThreads, 1)
 #endif
 }
 
-TileShape choose_tile(const GroupedGemm& gemm, const Gpu& gpu) {
+TileShape choose_tile(const GroupedGemm& gemm, const Gpu& gpu, int row_step) {
   constexpr int kBand = 6;  // 4 and 8 are up to 2% slower on long groups
-  TileShape shape{kMostRowPanels * kPanelSide, kBlockColumns, row_step_of(gemm.form), kBand};
+  TileShape shape{kMostRowPanels * kPanelSide, kBlockColumns, row_step, kBand};
   const auto tiles = [&] { return Schedule(gemm, shape).most_tiles(gemm.groups); };
   // Pairs are up to 20% faster, but take about 1 µs more to start, and save nothing on a few rows.
   const bool few_rows = gemm.groups.rows <= 32 * gemm.groups.count;
@@ -73,11 +76,16 @@ TileShape choose_tile(const GroupedGemm& gemm, const Gpu& gpu) {
   return shape;
 }
 
-WgmmaPlan make_plan(const GroupedGemm& gemm, const Gpu& gpu) {
+}  // namespace
+
+WgmmaPlan plan_wgmma(const GroupedGemm& gemm, const Gpu& gpu, int row_step) {
   const int64_t groups = gemm.groups.count, m = gemm.groups.rows, k = gemm.k, n = gemm.n;
-  const TileShape shape = choose_tile(gemm, gpu);
+  const TileShape shape = choose_tile(gemm, gpu, row_step);
   const int stage_panels = kConsumers + shape.rows / kPanelSide;
-  WgmmaPlan plan{map_rows_to_load(gemm.lhs, m, k),
+  // Few blocks read a piece, and at the same time, unless the run is long enough for them to drift.
+  const bool reads_once =
+      gemm.piece_rows > 0 && k * n <= 512 * 512 && 2 * m * (k + n) <= gpu.l2_bytes;
+  WgmmaPlan plan{{},
                  {},
                  {},
                  Schedule(gemm, shape),
@@ -85,28 +93,25 @@ WgmmaPlan make_plan(const GroupedGemm& gemm, const Gpu& gpu) {
                  shape.columns / kBlockColumns,
                  kRingPanels / stage_panels,
                  stage_panels * kPanelBytes,
+                 reads_once,
                  nullptr,
                  gemm.bias,
                  gemm.out.dtype == DType::kFloat32 ? gemm.out.as<float>() : nullptr,
                  GroupSizes(gemm.groups, gpu)};
   const bool stacked = gemm.form == Form::kTransposedLhs;
-  plan.rhs = stacked                     ? map_rows_to_load(gemm.rhs, m, n)
-             : gemm.form == Form::kPlain ? map_matrices(gemm.rhs, groups, k, n)
-                                         : map_matrices(gemm.rhs, groups, n, k, Fetch::kTwoPanels);
+  if (can_map(gemm.lhs)) plan.lhs = map_rows_to_load(gemm.lhs, m, k);
+  if (can_map(gemm.rhs)) {
+    plan.rhs = stacked ? map_rows_to_load(gemm.rhs, m, n)
+               : gemm.form == Form::kPlain
+                   ? map_matrices(gemm.rhs, groups, k, n)
+                   : map_matrices(gemm.rhs, groups, n, k, Fetch::kTwoPanels);
+  }
   const Matrices out{gemm.out, n, k * n};
-  plan.out = plan.float_out ? plan.lhs  // only prefetched
-             : stacked      ? map_matrices(out, groups, k, n)
-                            : map_rows_to_store(out, m, n);
+  plan.out = plan.float_out || !can_map(out) ? plan.lhs  // only prefetched
+             : stacked                       ? map_matrices(out, groups, k, n)
+                                             : map_rows_to_store(out, m, n);
   return plan;
 }
-
-bool can_map(const Matrices& matrices) {
-  constexpr int64_t kLongestStride = int64_t{1} << 31;
-  return matrices.data && has_aligned_rows(matrices) && matrices.row_stride > 0 &&
-         matrices.row_stride < kLongestStride;
-}
-
-}  // namespace
 
 bool suits_wgmma(const GroupedGemm& gemm, const Gpu& gpu) {
   return gpu.hopper && size_of(gemm.lhs.dtype) == 2 && can_map(gemm.lhs) && can_map(gemm.rhs) &&
@@ -115,21 +120,12 @@ bool suits_wgmma(const GroupedGemm& gemm, const Gpu& gpu) {
 }
 
 void grouped_gemm_wgmma(const GroupedGemm& gemm, const Gpu& gpu) {
-  WgmmaPlan plan = make_plan(gemm, gpu);
+  WgmmaPlan plan = plan_wgmma(gemm, gpu, row_step_of(gemm.form));
   dispatch_form(gemm.form, [&](auto form) {
     constexpr Form kForm = decltype(form)::value;
     const auto kernel = gemm.lhs.dtype == DType::kFloat16 ? wgmma_kernel<Half, kForm>
                                                           : wgmma_kernel<BFloat16, kForm>;
-    Launch blocks{1, kThreads, kWgmmaSharedBytes, plan.cluster};
-    const int64_t wanted = plan.schedule.most_tiles(gemm.groups) * plan.cluster;
-    blocks.grid = std::min<int64_t>(wanted, resident_blocks(kernel, gpu, blocks));
-    // Over many rounds, blocks that take fixed turns drift apart and miss each other's operands in
-    // L2, which costs up to 20%. Over a few, clearing the counter costs more.
-    if (wanted > 4 * blocks.grid.x) {
-      plan.tiles_drawn = gpu.scratch<unsigned>(1);
-      zero_gpu(gpu, plan.tiles_drawn, sizeof(unsigned));
-    }
-    launch(kernel, gpu, blocks, plan);
+    launch_persistent(kernel, kWarpgroups, plan, gemm.groups, gpu);
   });
 }
 

@@ -16,6 +16,13 @@
 
 namespace paddle_ops {
 
+// Name what exists only in such a build under `if constexpr (kWithWgmma)`.
+#ifdef PADDLE_OPS_WITH_WGMMA
+constexpr bool kWithWgmma = true;
+#else
+constexpr bool kWithWgmma = false;
+#endif
+
 // A kernel parameter. Sizes from the host travel inside it, which needs no copy to the card and
 // stays valid in a graph.
 struct GroupSizes {
@@ -91,9 +98,9 @@ class TileFinder {
       first_tile_ = end_tile_ - tiles;
     }
     const int lane = __ffs(later) - 1;
-    return schedule.tile(window_.first_group + lane, of_lane(window_.first_row, lane),
-                         of_lane(window_.end_row - window_.first_row, lane),
-                         number - of_lane(first_tile_, lane));
+    return schedule.tile(number, number - of_lane(first_tile_, lane), window_.first_group + lane,
+                         of_lane(window_.first_row, lane),
+                         of_lane(window_.end_row - window_.first_row, lane));
   }
 
  private:
@@ -202,15 +209,39 @@ inline bool is_in_vectors(const GroupedGemm& gemm) {
   return loads_vectors(gemm) && stores_vectors(gemm) && is_aligned(gemm.bias.data, 16);
 }
 
+// The bytes of scratch that a product may use only to be faster: a tenth of its operands, within
+// limits.
+inline int64_t affordable_scratch(const GroupedGemm& gemm) {
+  const int64_t rhs_rows =
+      gemm.form == Form::kTransposedLhs ? gemm.groups.rows : gemm.groups.count * gemm.k;
+  const int64_t elements = gemm.groups.rows * gemm.k + rhs_rows * gemm.n;
+  return std::clamp<int64_t>(elements * size_of(gemm.lhs.dtype) / 10, 4 << 20, 256 << 20);
+}
+
+// A copy in scratch whose rows start `row_stride` apart, with zeros between them.
+Matrices spaced_copy(const Matrices& matrices, int64_t count, int64_t rows, int64_t columns,
+                     int64_t row_stride, const Gpu& gpu);
+
 // The kernels among which grouped_gemm_gpu chooses.
 bool suits_small(const GroupedGemm& gemm, const Gpu& gpu);
 void grouped_gemm_small(const GroupedGemm& gemm, const Gpu& gpu);
-bool suits_padded(const GroupedGemm& gemm);
+bool suits_padded(const GroupedGemm& gemm, int64_t most_scratch_bytes);
 void grouped_gemm_padded(const GroupedGemm& gemm, const Gpu& gpu);
 bool suits_medium(const GroupedGemm& gemm, const Gpu& gpu);
 void grouped_gemm_medium(const GroupedGemm& gemm, const Gpu& gpu);
 bool suits_wgmma(const GroupedGemm& gemm, const Gpu& gpu);
 void grouped_gemm_wgmma(const GroupedGemm& gemm, const Gpu& gpu);
+bool suits_realigning(const GroupedGemm& gemm, const Gpu& gpu);
+void grouped_gemm_realigning(const GroupedGemm& gemm, const Gpu& gpu);
+bool suits_short_sums(const GroupedGemm& gemm, const Gpu& gpu);
+void grouped_gemm_short_sums(const GroupedGemm& gemm, const Gpu& gpu);
 void grouped_gemm_block(const GroupedGemm& gemm, const Gpu& gpu);
+
+// By the first of the last four that suits. It alone takes piece_rows.
+void grouped_gemm_large(const GroupedGemm& gemm, const Gpu& gpu);
+
+// Zero if the groups are best left whole, as they are if on average shorter than `shortest_groups`.
+int64_t choose_piece_rows(const GroupedGemm& gemm, const Gpu& gpu, int64_t shortest_groups);
+void grouped_gemm_in_pieces(const GroupedGemm& gemm, const Gpu& gpu, int64_t piece_rows);
 
 }  // namespace paddle_ops

@@ -1,6 +1,7 @@
 // How every kernel cuts the result into tiles, and in which order it takes them.
 #pragma once
 
+#include "common/divisor.h"
 #include "grouped_gemm/grouped_gemm.h"
 
 namespace paddle_ops {
@@ -13,7 +14,7 @@ PADDLE_OPS_INLINE constexpr T lesser(T a, T b) {
 // out[row : row + rows, column : ...] = Σ over [start, start + depth) of the reduced axis.
 // With a transposed lhs, `row` counts within out[group].
 struct Tile {
-  int group;
+  int group;      // or the piece, if groups are cut into pieces
   int row, rows;  // no rows: there are no more tiles
   int column;
   int start, depth;  // no depth: the tile is zero
@@ -26,6 +27,20 @@ struct TileShape {
   int band;      // at most how many tiles are taken down a column before moving across
 };
 
+PADDLE_OPS_INLINE int pieces_of(int size, const Divisor& piece_rows) {
+  return (size + piece_rows.value - 1) / piece_rows;
+}
+
+// Exact for sizes on the host, and an upper bound for those on the device.
+inline int64_t most_pieces(const Groups& groups, const Divisor& piece_rows) {
+  if (!groups.host_sizes) return pieces_of(groups.rows, piece_rows) + groups.count - 1;
+  int64_t pieces = 0;
+  for (int group = 0; group < groups.count; ++group) {
+    pieces += pieces_of(groups.host_sizes[group], piece_rows);
+  }
+  return pieces;
+}
+
 // Tiles are numbered group by group. A group's tiles start at its own first row and share its rows
 // evenly, so 300 rows make tiles of 160 and 140, not 256 and 44.
 struct Schedule {
@@ -34,6 +49,8 @@ struct Schedule {
   TileShape shape;
   int column_tiles;
   int rows_shift, step_shift;  // a division would delay a kernel's first load
+  bool in_pieces;
+  Divisor piece_rows, tiles_in_piece;
 
   Schedule(const GroupedGemm& gemm, const TileShape& shape)
       : reduces_rows(gemm.form == Form::kTransposedLhs),
@@ -43,7 +60,10 @@ struct Schedule {
         shape(shape),
         column_tiles(ceil_div(gemm.n, shape.columns)),
         rows_shift(__builtin_ctz(shape.rows)),
-        step_shift(__builtin_ctz(shape.row_step)) {}
+        step_shift(__builtin_ctz(shape.row_step)),
+        in_pieces(gemm.piece_rows > 0) {
+    if (in_pieces) piece_rows = gemm.piece_rows, tiles_in_piece = row_tiles(0, 0) * column_tiles;
+  }
 
   // The rows past the last group follow as group number `groups`, whose tiles are zero.
   PADDLE_OPS_INLINE int row_tiles(int group, int size) const {
@@ -52,14 +72,21 @@ struct Schedule {
   }
 
   PADDLE_OPS_INLINE int tiles_of(int group, int size) const {
-    return row_tiles(group, size) * column_tiles;
+    return row_tiles(group, size) * column_tiles * (in_pieces ? pieces_of(size, piece_rows) : 1);
   }
 
-  // Tile `index` of the group that has `size` rows from `first_row` on.
-  PADDLE_OPS_INLINE Tile tile(int group, int first_row, int size, unsigned index) const {
+  // Tile `number` of all, which is tile `index` of the group that has `size` rows from `first_row`
+  // on.
+  PADDLE_OPS_INLINE Tile tile(int number, unsigned index, int group, int first_row,
+                              int size) const {
+    const unsigned down = row_tiles(group, size);
+    if (in_pieces) {
+      const int rows_before = index / tiles_in_piece * piece_rows.value;
+      group = number / tiles_in_piece, index = index % tiles_in_piece;
+      first_row += rows_before, size = lesser<int>(size - rows_before, piece_rows.value);
+    }
     // Tiles that run together form a block of the result, so they share their operands in L2.
     // Odd bands run backwards, to begin with the columns that are still there.
-    const unsigned down = row_tiles(group, size);
     unsigned band = 0, first = 0, band_height = down;
     if (down > static_cast<unsigned>(shape.band)) {
       const unsigned tallest = ceil_div(down, ceil_div(down, shape.band));
@@ -87,6 +114,7 @@ struct Schedule {
 
   // Exact for sizes on the host, and an upper bound for those on the device.
   int64_t most_tiles(const Groups& given) const {
+    if (in_pieces) return most_pieces(given, piece_rows) * tiles_in_piece.value;
     if (reduces_rows) return int64_t{groups} * row_tiles(0, 0) * column_tiles;
     if (!given.host_sizes) {
       return lesser<int64_t>(m, int64_t{m} / shape.rows + groups + 1) * column_tiles;

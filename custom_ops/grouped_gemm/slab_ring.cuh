@@ -36,6 +36,13 @@ struct Slab {
   }
 };
 
+// Like copy_async, but of one float.
+__device__ __forceinline__ void copy_float_async(float* to, const float* from, bool valid) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(to)), "l"(from),
+               "r"(valid ? 4 : 0)
+               : "memory");
+}
+
 // One thread's part in copying an operand into slab after slab. All outside the tile becomes zero.
 template <typename T, bool kTransposed>
 class SlabLoader {
@@ -60,11 +67,17 @@ class SlabLoader {
   __device__ __forceinline__ void load_next(Target& slab) {
     const int lines = elements_ > 0 ? lines_ : 0;
     const T* from = from_;
-#pragma unroll kInVectors ? Target::kLines : 2
+#pragma unroll kInVectors || sizeof(T) == 4 ? Target::kLines : 2
     for (int line = 0; line < (kTransposed ? Target::kLines : kWidth); line += kLinesAtOnce) {
       Packed<T, kChunk>& to = slab.at({own_line(), own_chunk()}, {line, 0});
       if constexpr (kInVectors) {
         copy_async(&to, from, line < lines);
+      } else if constexpr (std::is_same_v<T, float>) {
+#pragma unroll
+        for (int i = 0; i < kChunk; ++i) {
+          copy_float_async(reinterpret_cast<float*>(&to) + i, from + i,
+                           line < lines && i < elements_);
+        }
       } else {
         alignas(16) T values[kChunk];
 #pragma unroll
@@ -75,6 +88,10 @@ class SlabLoader {
     }
     from_ += Target::kDepth * (kTransposed ? stride_ : 1);
     (kTransposed ? lines_ : elements_) -= Target::kDepth;
+  }
+
+  __device__ __forceinline__ bool is_done() const {
+    return kTransposed ? lines_ + own_line() <= 0 : elements_ + own_chunk() * kChunk <= 0;
   }
 
  private:
@@ -107,16 +124,28 @@ class SlabRing {
         lhs_(lhs, tile, tile.row, tile.rows),
         rhs_(rhs, tile, tile.column, n - tile.column) {}
 
-  template <bool kInVectors>
-  __device__ __forceinline__ void request_first_stages() {
+  __device__ __forceinline__ bool has_requested_all() const { return rhs_.is_done(); }
+
+  // Later requests are for this tile.
+  __device__ __forceinline__ void run_on(const Matrices& lhs, const Matrices& rhs, const Tile& tile,
+                                         int n) {
+    lhs_ = {lhs, tile, tile.row, tile.rows};
+    rhs_ = {rhs, tile, tile.column, n - tile.column};
+  }
+
+  template <bool kInVectors, typename F>
+  __device__ __forceinline__ void request_first_stages(F&& before_second) {
 #pragma unroll 1
     for (filling_ = 0; filling_ < kSlabStages - 1; ++filling_) {
+      if (filling_ > 0) before_second();
       request_lhs<kBlockSide, kInVectors>();
       request_rhs<kInVectors>();
     }
   }
 
   __device__ __forceinline__ Stage& current() { return stages_[current_]; }
+  // Free from an advance until the next request.
+  __device__ __forceinline__ Stage& spare() { return stages_[filling_]; }
 
   template <int kRows, bool kInVectors>
   __device__ __forceinline__ void request_lhs() {

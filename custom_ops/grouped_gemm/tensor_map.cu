@@ -22,21 +22,20 @@ decltype(&cuTensorMapEncodeTiled) find_encoder() {
   return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
 }
 
-}  // namespace
-
-CUtensorMap map_matrices(const Matrices& matrices, int64_t count, int64_t rows, int64_t columns,
-                         Fetch fetch) {
+CUtensorMap map_boxes(const Matrices& matrices, int64_t count, int64_t rows, int64_t columns,
+                      Box box, CUtensorMapSwizzle swizzle, Fetch fetch) {
   static const auto encoder = find_encoder();
   const cuuint64_t sizes[] = {cuuint64_t(columns), cuuint64_t(rows), cuuint64_t(count)};
   const cuuint64_t strides[] = {cuuint64_t(2 * matrices.row_stride),
                                 cuuint64_t(2 * matrices.group_stride)};
-  const cuuint32_t panel[] = {kPanelSide, kPanelSide, 1}, steps[] = {1, 1, 1};
+  const cuuint32_t sides[] = {cuuint32_t(box.columns), cuuint32_t(box.rows), 1},
+                   steps[] = {1, 1, 1};
   const auto promotion = fetch == Fetch::kOnePanel ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B
                                                    : CU_TENSOR_MAP_L2_PROMOTION_L2_256B;
   CUtensorMap map;
   const auto encode = [&] {
-    return encoder(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, matrices.data, sizes, strides, panel,
-                   steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, promotion,
+    return encoder(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, matrices.data, sizes, strides, sides,
+                   steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, promotion,
                    CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   };
   CUresult status = encode();
@@ -50,6 +49,24 @@ CUtensorMap map_matrices(const Matrices& matrices, int64_t count, int64_t rows, 
     fail<RuntimeError>("CUDA failed while encoding a tensor map: error ", static_cast<int>(status));
   }
   return map;
+}
+
+}  // namespace
+
+bool can_map(const Matrices& matrices) {
+  constexpr int64_t kLongestStride = int64_t{1} << 31;
+  return matrices.data && has_aligned_rows(matrices) && matrices.row_stride > 0 &&
+         matrices.row_stride < kLongestStride;
+}
+
+CUtensorMap map_matrices(const Matrices& matrices, int64_t count, int64_t rows, int64_t columns,
+                         Fetch fetch) {
+  return map_boxes(matrices, count, rows, columns, {kPanelSide, kPanelSide},
+                   CU_TENSOR_MAP_SWIZZLE_128B, fetch);
+}
+
+CUtensorMap map_plain_boxes(const Matrices& matrix, int64_t rows, int64_t columns, Box box) {
+  return map_boxes(matrix, 1, rows, columns, box, CU_TENSOR_MAP_SWIZZLE_NONE, Fetch::kOnePanel);
 }
 
 CUtensorMap map_rows_to_load(const Matrices& matrix, int64_t rows, int64_t columns) {

@@ -3,6 +3,7 @@
 
 #include <cuda.h>
 
+#include "common/cuda/cache_policy.cuh"
 #include "common/cuda/cluster.cuh"
 #include "grouped_gemm/grouped_gemm.h"
 #include "grouped_gemm/wgmma.cuh"
@@ -18,9 +19,18 @@ struct PanelAt {
 // along the rows, and 1% slower where it goes down them.
 enum class Fetch { kOnePanel, kTwoPanels };
 
+struct Box {
+  int rows, columns;
+};
+
+bool can_map(const Matrices& matrices);
+
 // `count` matrices of rows × columns. A panel is at {column, row, matrix}.
 CUtensorMap map_matrices(const Matrices& matrices, int64_t count, int64_t rows, int64_t columns,
                          Fetch fetch = Fetch::kOnePanel);
+
+// One matrix, loaded in boxes that are not swizzled. A box is at {column, row, 0}.
+CUtensorMap map_plain_boxes(const Matrices& matrix, int64_t rows, int64_t columns, Box box);
 
 // One matrix whose panels can be cut off at any row, so that a group keeps out of the next one's.
 // The map has two row axes, both with the matrix's row stride: y is one panel long and does the
@@ -68,6 +78,18 @@ __device__ __forceinline__ void load_panel(uint32_t to, const CUtensorMap& map, 
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(to),
       "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(shared_address(&barrier))
+      : "memory");
+}
+
+// L2 drops it first. Any hint, even the normal policy, slows panels that many blocks read by up to
+// 60%.
+__device__ __forceinline__ void load_panel_once(uint32_t to, const CUtensorMap& map, PanelAt at,
+                                                Barrier& barrier) {
+  const CachePolicy policy(true);
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(shared_address(&barrier)), "l"(policy.bits)
       : "memory");
 }
 

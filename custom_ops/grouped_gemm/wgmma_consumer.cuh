@@ -10,7 +10,7 @@ namespace paddle_ops {
 // A warpgroup's finished tile. It waits in registers, rounded, and leaves a panel at a time while
 // the tensor cores work on the next tile.
 template <typename T, Form kForm>
-struct Result {
+struct DeferredResult {
   static constexpr int kPanelWords = kPanelBytes / 4 / kWarpgroupSize;
 
   const WgmmaPlan& plan;
@@ -23,7 +23,7 @@ struct Result {
 
   __device__ __forceinline__ void take(const Sums& sums, const Tile& tile) {
     group = tile.group, row = tile.row, end_row = tile.row + tile.rows, column = tile.column;
-    panels_left = ceil_div<unsigned>(tile.rows, kPanelSide);
+    panels_left = plan.float_out ? 0 : ceil_div<unsigned>(tile.rows, kPanelSide);
 #pragma unroll
     for (int i = 0; i < kMostRowPanels * kPanelWords; ++i) {
       words[i / kPanelWords][i % kPanelWords] =
@@ -34,7 +34,8 @@ struct Result {
   __device__ __forceinline__ void store_one_panel(bool is_last = false) {
     const int panel = --panels_left;
     const int lane = threadIdx.x % kWarpSize, warp = threadIdx.x % kWarpgroupSize / kWarpSize;
-    const uint32_t staged = shared_address(shared.results[consumer][buffer ^= 1]);
+    const uint32_t staged =
+        shared_address(shared.panels[kRingPanels + 2 * consumer + (buffer ^= 1)]);
     const int own_row = lane / 16 * 8 + lane % 8, chunk = 2 * warp + lane / 8 % 2;
     const uint32_t own = staged + own_row * kPanelRowBytes + (chunk ^ lane % 8) * 16;
 #pragma unroll
@@ -54,19 +55,46 @@ struct Result {
                                                      : rows_to_store(column, first, end_row);
     store_panel(plan.out, at, staged);
   }
+
+  // Every other stage, and as late as can be: about 1% faster than in the first four.
+  __device__ __forceinline__ void store_some(int depth_left) {
+    if (depth_left <= 2 * kPanelSide * panels_left) store_one_panel();
+  }
+
+  __device__ __forceinline__ void store_rest(bool is_last) {
+    while (panels_left > 0) store_one_panel(is_last && panels_left == 1);
+    if (is_last) wait_for_panel_stores();
+  }
+};
+
+// The compiler would branch, and work out the address anew behind each branch.
+__device__ __forceinline__ void store_if(bool wanted, float* to, float value) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.f32 [%1], %2; }" ::"r"(int{wanted}),
+      "l"(to), "f"(value)
+      : "memory");
+}
+
+// What sets the kernel for aligned rows apart.
+template <typename T, Form kForm>
+struct AlignedLayout {
+  using Plan = WgmmaPlan;
+  using Result = DeferredResult<T, kForm>;
+  static constexpr int kRowStep = row_step_of(kForm), kWidestWgmma = 256;
+  static constexpr int kPairBytes = 2 * kPanelBytes;  // from one pair of panels to the next
 };
 
 // A multiplying warpgroup.
-template <typename T, Form kForm>
+template <typename T, Form kForm, typename Layout>
 struct Consumer {
   static constexpr bool kTransposeRhs = kForm != Form::kTransposedRhs;
   static constexpr bool kTransposeLhs = kForm == Form::kTransposedLhs;
-  static constexpr int kRowStep = row_step_of(kForm);
+  static constexpr int kRowStep = Layout::kRowStep;
 
-  const WgmmaPlan& plan;
+  const typename Layout::Plan& plan;
   WgmmaShared& shared;
   const int rank, consumer;  // the block's place in the cluster, and the warpgroup's in the block
-  Result<T, kForm> result{plan, shared, consumer};
+  typename Layout::Result result{plan, shared, consumer};
   RingPosition ring;
   Sums sums;
 
@@ -82,19 +110,25 @@ struct Consumer {
   __device__ __forceinline__ void multiply_stage(int left, int depth) {
     const uint32_t stage = same_in_warp(describe_address(ring.address(plan, shared)));
     const uint32_t rhs = stage + describe_address(consumer * kPanelBytes);
-    const uint32_t lhs = stage + describe_address(kConsumers * kPanelBytes);
+    const uint32_t lhs = stage + describe_address(Layout::kPairBytes);
     shared.filled[ring.stage].wait(ring.parity);
     begin_wgmmas();
 #pragma unroll
     for (int i = 0; i < kSteps; ++i) {
       const int step = kPanelSide / kWgmmaDepth - kSteps + i;
-      wgmma<T, kRows, kTransposeRhs, kTransposeLhs>(sums, describe_panels<kTransposeRhs>(rhs, step),
-                                                    describe_panels<kTransposeLhs>(lhs, step),
-                                                    left < depth || i > 0);
+      const uint64_t a = describe_panels<kTransposeRhs>(rhs, step);
+      const bool adds = left < depth || i > 0;
+      constexpr int kAtOnce = kRows > Layout::kWidestWgmma ? 2 * kPanelSide : kRows;
+      wgmma<T, kAtOnce, kTransposeRhs, kTransposeLhs>(
+          sums, a, describe_panels<kTransposeLhs>(lhs, step), adds);
+      if constexpr (kAtOnce < kRows) {
+        const uint32_t rest = lhs + describe_address(Layout::kPairBytes);
+        wgmma<T, kRows - kAtOnce, kTransposeRhs, kTransposeLhs, kAtOnce>(
+            sums, a, describe_panels<kTransposeLhs>(rest, step), adds);
+      }
     }
     commit_wgmmas();
-    // Every other stage, and as late as can be: about 1% faster than in the first four.
-    if (left <= 2 * kPanelSide * result.panels_left) result.store_one_panel();
+    result.store_some(left);
     wait_for_wgmmas(sums);
     release_stage();
   }
@@ -138,12 +172,15 @@ struct Consumer {
   __device__ __forceinline__ void store_floats(const Tile& tile) const {
     const int own_row = threadIdx.x % 4 * 2, column = tile.column + own_column(0);
     float* out = plan.float_out + (plan.schedule.result_row(tile) + own_row) * plan.n + column;
+    const int rows[] = {column < plan.n ? tile.rows - own_row : 0,
+                        column + 8 < plan.n ? tile.rows - own_row : 0};
 #pragma unroll
-    for (int i = 0; i < 128; ++i) {
-      const int row = i / 4 * 8 + i % 2, offset = i / 2 % 2 * 8;
-      if (own_row + row < tile.rows && column + offset < plan.n) {
-        out[int64_t{row} * plan.n + offset] = sums[i];
-      }
+    for (int i = 0; i < 64; ++i) {
+      const int row = i / 2 * 8 + i % 2, first = i / 2 * 4 + i % 2;
+      if (row % kPanelSide == 0 && row >= tile.rows) return;
+      store_if(row < rows[0], out, sums[first]);
+      store_if(row < rows[1], out + 8, sums[first + 2]);
+      out += (i % 2 ? 7 : 1) * int64_t{plan.n};
     }
   }
 
@@ -172,13 +209,10 @@ struct Consumer {
       tile.column += (rank * kConsumers + consumer) * kPanelSide;
       const bool ends = tile.rows == 0;
       if (!ends) compute(tile);
-      while (result.panels_left > 0) result.store_one_panel(ends && result.panels_left == 1);
-      if (ends) return wait_for_panel_stores();
+      result.store_rest(ends);
+      if (ends) return;
       result.take(sums, tile);
-      if (__builtin_expect(plan.float_out != nullptr, false)) {
-        result.panels_left = 0;
-        store_floats(tile);
-      }
+      if (__builtin_expect(plan.float_out != nullptr, false)) store_floats(tile);
     }
   }
 };
