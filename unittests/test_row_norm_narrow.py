@@ -27,7 +27,7 @@ def with_rows(drawn, picked):
 @needs_gpu
 class AgainstFloat64(OperatorTest):
     def test_each_side_of_a_span_and_of_a_warp(self):
-        widths = (5, 31, 63, 65, 127, 129, 136, 193, 255, 257, 513, 765, 769, 1025, 1281, 1535)
+        widths = (5, 31, 63, 65, 127, 129, 136, 193, 255, 257, 339, 513, 639, 681, 1025, 1279)
         choices = zip(
             itertools.product(("bfloat16", "float16", "float32"), widths),
             itertools.cycle(ROW_LAYOUTS),
@@ -45,7 +45,7 @@ class AgainstFloat64(OperatorTest):
 
     def test_the_largest_tiles_fit_smaller_cards(self):
         with portable_gpu_path():
-            for dtype, shape in [("bfloat16", (9, 1535)), ("float32", (5000, 129))]:
+            for dtype, shape in [("bfloat16", (9, 681)), ("float32", (5000, 129))]:
                 drawn = arguments("fused_add_layer_norm", shape, Draw(dtype))
                 self.assert_matches_reference(
                     "fused_add_layer_norm", drawn, "gpu", layout="odd slice"

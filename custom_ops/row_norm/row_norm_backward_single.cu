@@ -86,8 +86,8 @@ __global__ void __launch_bounds__(most_warps(kGated, kChunks) * kWarpSize)
 template <typename T, typename P, bool kCenter, bool kGated, int kChunks = kChunksPerWarp>
 void launch_single_rows(const RowNormBackward& args, const Gpu& gpu) {
   if constexpr (kChunks > 1 && !kGated && std::is_same_v<T, P>) {
-    // Half the instructions make a call of few rows up to 8% shorter.
-    if (args.rows <= gpu.sm_count && warps_in_row(args, 1) <= most_warps(kGated, 1))
+    // Half the instructions make a call of few rows 3% to 7% shorter.
+    if (args.rows <= gpu.sm_count / 4 && warps_in_row(args, 1) <= most_warps(kGated, 1))
       return launch_single_rows<T, P, kCenter, kGated, 1>(args, gpu);
   }
   const Brief<T, P> brief{args.statistics.as<RowStatistics<float>>(),

@@ -241,11 +241,13 @@ Brief<T, P> brief_of(const RowNormForward& args) {
 // Whether four vectors a thread beat two, which would take this many threads.
 bool four_are_faster(const RowNormForward& args, int64_t threads, const Gpu& gpu) {
   if (threads <= 3 * kWarpSize) return false;  // too many of the four would be empty
-  // Blocks of two then fill an SM exactly, which gains 0.5% in a long call.
-  const bool usual_layer_norm = args.center && !args.modulated && !args.residual &&
-                                args.width == 4096 &&
-                                size_of(args.parameter_dtype(args.x.dtype)) == 2;
-  if (usual_layer_norm && args.rows > 8192) return false;
+  // Full blocks that give each of an SM's four schedulers one warp or two use all its registers.
+  // That gains a 16-bit layer norm 0.5% in a long call.
+  const bool fills_sm = args.center && !args.modulated && !args.residual &&
+                        size_of(args.parameter_dtype(args.x.dtype)) == 2 &&
+                        args.width == 2 * kVectorLength<Half> * threads &&
+                        threads % (4 * kWarpSize) == 0 && threads <= 8 * kWarpSize;
+  if (fills_sm && args.rows * threads > gpu.sm_count * 16384) return false;
   return args.rows * threads > gpu.sm_count * 768;
 }
 
@@ -262,8 +264,9 @@ bool launch_forward(const RowNormForward& args, const Gpu& gpu) {
   if (threads > kLimit.threads) return false;
   auto kernel = row_norm_forward_registers_kernel<T, P, kExtra, kCenter, kVectors, false>;
   if constexpr (kExtra == Extra::kGate) {
-    // With five tensors, streaming gains 6% while they fit in L2, and loses 1% on large ones.
-    if (args.per_token() && 5 * args.rows * args.width * int{sizeof(T)} <= gpu.l2_bytes)
+    // With five tensors, streaming gains 6% while they fit in L2, and 3% at three times its size.
+    // It loses 1% to 3% on large ones.
+    if (args.per_token() && 5 * args.rows * args.width * int{sizeof(T)} <= 3 * gpu.l2_bytes)
       kernel = row_norm_forward_registers_kernel<T, P, kExtra, kCenter, kVectors, true>;
   }
   launch(kernel, gpu, {dim3(args.rows), dim3(threads)}, brief_of<T, P>(args));

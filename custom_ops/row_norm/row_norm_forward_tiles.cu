@@ -127,7 +127,9 @@ void launch_tiles(const RowNormForward& args, const Gpu& gpu) {
 
 bool forward_by_tiles(const RowNormForward& args, const Gpu& gpu) {
   const int size = size_of(args.x.dtype);
-  if (!is_narrow(args.width * size, kUsualVectors * kWarpSize * 16)) return false;
+  // With a residual, half of the general kernel's vectors keep memory busy.
+  const int vectors = args.residual ? kUsualVectors / 2 : kUsualVectors;
+  if (!is_narrow(args.width * size, vectors * kWarpSize * 16)) return false;
   if (are_aligned(args.width, 16 / size, {args.x, args.residual, args.weight, args.bias}))
     return false;
   if (args.modulated || args.writes_fp8 || (args.bias && !args.center)) return false;

@@ -16,12 +16,12 @@ constexpr int kInSpan = 2, kSpan = kInSpan * kWarpSize;  // a lane's columns, an
 constexpr int kMostSpans = 4;                            // of a warp
 constexpr int kTileWarps = 8;                            // the most in a block
 
-// Whether a row is narrow enough for tiles, and would leave over a quarter of the lanes idle in a
+// Whether a row is narrow enough for tiles, and would leave over a third of the lanes idle in a
 // kernel whose warps take `warp_bytes` of it each.
 inline bool is_narrow(int64_t row_bytes, int warp_bytes) {
-  constexpr int kMostBytes = 3 << 10;  // two stages of three inputs then fit on every card
+  constexpr int kMostBytes = 2560;  // wider rows are faster without tiles
   static_assert(kMostBytes <= kTileWarps * kMostSpans * kSpan * sizeof(Half));
-  return row_bytes <= kMostBytes && 4 * row_bytes < 3 * round_up(row_bytes, warp_bytes);
+  return row_bytes <= kMostBytes && 3 * row_bytes < 2 * round_up(row_bytes, warp_bytes);
 }
 
 // How a call is cut up. A block is [thread of a team, team].
