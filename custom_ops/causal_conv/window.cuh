@@ -112,8 +112,9 @@ struct Window {
     };
     constexpr bool kApart = kLags == kWideLags;  // there are no registers for x and dinput at once
     if (kApart && wanted) {
+      // Newest token first: in that order ptxas leaves fewer register bank conflicts.
 #pragma unroll
-      for (int k = 0; k < N * kLags; ++k) add_to_dtaps(k / kLags, k % kLags);
+      for (int k = 0; k < N * kLags; ++k) add_to_dtaps(N - 1 - k / kLags, k % kLags);
     }
     auto dinput = Floats<kHalo + N>::filled(0);
     for_each_tap(filter.width, [&](int i, int lag) {
