@@ -216,6 +216,21 @@ class Values(OperatorTest):
                 arguments[name].values[:, t] = 0
             self.assert_matches_reference("engram_gate_conv", arguments, place, TOLERANCE)
 
+    def test_large_and_small_values(self):
+        """The two paths from y to v then differ in size, and neither may drown the other."""
+        for place, factor, taps in itertools.product(PLACES, (2.0**-12, 2.0**12), (4, 0)):
+            arguments = gate_conv_arguments((1, 9, 2, 264), Draw("float32"), taps=taps)
+            arguments["v"].values[:] *= factor
+            self.assert_matches_reference("engram_gate_conv", arguments, place, TOLERANCE)
+
+    def test_gates_that_are_shut_or_wide_open(self):
+        """With k = ±h the scores are about ±200, so that α is 0 or 1 exactly."""
+        for place, taps in itertools.product(PLACES, (4, 0)):
+            arguments = gate_conv_arguments((1, 6, 64), Draw("float32"), taps=taps)
+            arguments["rms_w_h"].values[:] = 5
+            arguments["k"].values[:] = arguments["h"].values * np.array([[1], [-1]] * 3)
+            self.assert_matches_reference("engram_gate_conv", arguments, place, TOLERANCE)
+
 
 class Sequences(OperatorTest):
     def test_nan_stays_in_its_sequence(self):

@@ -2,7 +2,8 @@
 // on, and one warp of the block, the adder, turns them into the token's slopes, in a fixed order.
 // If every warp added for itself, as in forward, that work would grow with the square of the
 // branches. The adder is a warp of its own, or where there is no room for that, one that sweeps
-// too.
+// too. In a cluster such a warp would hold up the others, so a neighbour, the finder, then takes
+// over the second half of its work.
 #pragma once
 
 #include "engram/sum_exchange.cuh"
@@ -20,12 +21,13 @@ class BranchSums : public SumExchange {
     const int lane = threadIdx.x % kWarpSize, own = lane / lanes * kSumsPerRow;
     place_ = pinned((own < sweep.sums_per_block ? own : -1) * kWarpSize + lane % lanes);
     adds_ = __all_sync(kAllLanes, threadIdx.x / kWarpSize == sweep.adder);
-    if (threadIdx.x == 0) posted().init(sweep.warps * kWarpSize);
+    finds_ = __all_sync(kAllLanes, threadIdx.x / kWarpSize == sweep.finder);
+    if (threadIdx.x == 0) posted().init(sweep.warps * kWarpSize), found().init(2 * kWarpSize);
   }
 
   __device__ bool only_adds() const { return adds_ && sweep_.adder == sweep_.warps; }
 
-  // Σdy·v, Σdm·v and Σv² over the thread's columns.
+  // Σdy·u, Σdu·m and Σm² over the thread's columns.
   __device__ void post(const Floats<3>& terms) const {
     *reinterpret_cast<float4*>(slot_) = {terms[0], terms[1], terms[2], 0};
     posted().arrive();
@@ -36,12 +38,14 @@ class BranchSums : public SumExchange {
     posted().wait(round_ % 2);
     __syncwarp();
     share_out(across_lanes(across_warps()));
+    // The terms have been read. The finder's arrival implies that, but racecheck cannot tell.
+    found().arrive();
   }
 
   // Replaces the slopes per unit of the thread's branch by the slopes themselves. In the pass that
   // only writes they are zero.
-  __device__ void find_slopes(Factors<float>& factors, const Gate<float>& gate) {
-    if (!adds_) return;
+  __device__ void find_slopes(Factors<float>& factors, const Gate<float>& gate) const {
+    if (!finds_) return;
     const int apart = sweep_.sums_per_block;
     Floats<3> sums{};
     if (sweep_.exchange == Exchange::kBlock) {
@@ -59,22 +63,29 @@ class BranchSums : public SumExchange {
 #pragma unroll 1
       for (int block = 0; block < gridDim.x; ++block, slot += apart) sums += sums_at(slot);
     }
-    if (leads()) factors.per_unit = factors.slopes(sums[0], sums[1], gate.mean(sums[2]));
+    const float dm_m = gate.convolves() ? sums[1] - sums[0] : 0;
+    if (leads()) factors.per_unit = factors.slopes(sums[0], dm_m, gate.mean(sums[2]));
     __syncwarp();
-    asm volatile("bar.arrive %0, %1;" ::"n"(kFound), "r"(blockDim.x) : "memory");
+    found().arrive();
+  }
+
+  __device__ void wait_for_slopes() {
+    found().wait(round_++ % 2);
+    __syncwarp();
+  }
+
+  // A whole round, for a warp that only adds.
+  __device__ void serve(Factors<float>& factors, const Gate<float>& gate) {
+    add_in_block();
+    find_slopes(factors, gate);
     ++round_;
   }
 
-  __device__ void wait_for_slopes() const {
-    if (!adds_) asm volatile("bar.sync %0, %1;" ::"n"(kFound), "r"(blockDim.x) : "memory");
-  }
-
  private:
-  static constexpr int kFound = 1;  // a named barrier
-
-  // Every thread arrives itself. racecheck does not follow a named barrier in this direction, nor
-  // one lane that arrives for its warp, and neither is faster.
+  // Not named barriers, at which the warps would also wait for each other, for up to 13% of the
+  // time. Every thread arrives itself, since racecheck does not follow one that arrives for a warp.
   __device__ Barrier& posted() const { return barriers()[2]; }
+  __device__ Barrier& found() const { return barriers()[3]; }
 
   __device__ static Floats<3> sums_at(const void* slot) {
     const float4 sums = *static_cast<const float4*>(slot);
@@ -142,7 +153,7 @@ class BranchSums : public SumExchange {
   int lanes_;
   char* slot_;
   int place_;  // own() and lane(), in one register
-  bool adds_;
+  bool adds_, finds_;
 };
 
 }  // namespace paddle_ops

@@ -126,6 +126,16 @@ class Output {
     __syncwarp();
   }
 
+  // The thread's first `count` elements.
+  __device__ void write_zeros(int token, int count) const {
+    if (count == kVectorLength<T>) return write(token, Floats<kVectorLength<T>>{});
+    T* to = row_of(first_, token, width_);
+#pragma unroll 1
+    for (int i = 0; i < count; ++i) {
+      if (writes() && columns_.has(i)) store(to + columns_.apart(i), Packed<T, 1>{});
+    }
+  }
+
  private:
   Columns<T, kAligned> columns_;
   int width_;

@@ -1,11 +1,12 @@
 // The gradients of engram_gate_conv in one sweep, which recomputes the convolution from v and the
-// saved scalars. With z the argument of SiLU, a token's gradients need dz of the W − 1 tokens after
-// it. So each step finds one more dz and posts the terms of the next token's row sums, and while
-// those are being added up, it writes the gradients of its own token.
+// saved scalars. A token's gradients need the W − 1 tokens after it. So each step takes in one more
+// token, the lead, posts the terms of the next token's row sums, and while those are being added
+// up, writes the gradients of its own token.
 #include "engram/branch_sums.cuh"
 #include "engram/columns.cuh"
 #include "engram/general.cuh"
 #include "engram/shared_gradient.cuh"
+#include "engram/tap_window.cuh"
 
 namespace paddle_ops {
 namespace {
@@ -13,12 +14,12 @@ namespace {
 // Steps in flight. The blocks of a cluster wait for the slowest, and lose up to 13% with two.
 constexpr int kStages = 4;
 static_assert(kStages <= kUsualTaps, "the rings of v and dy hold the taps and the steps in flight");
-// The rows of v and dy stay while they are among the taps.
+// A token's m takes the place of its v and dy, and stays while it is among the taps.
 constexpr int lasting_rows(int taps) { return taps == kUsualTaps ? 8 : 16; }
-// Rings of h, k, v and dy, a row for the terms of the sums, and those that hold w as float32.
+// Rings of h, k, v and dy, a row for the terms of the sums, and those that hold w and dw.
 template <typename T>
 constexpr int ring_rows(int taps) {
-  return 2 * (kStages + lasting_rows(taps)) + 1 + kVectorLength<T> / 4;
+  return 2 * (kStages + lasting_rows(taps)) + 1 + 2 * kVectorLength<T> / 4;
 }
 // A thread has three live floats for each column and tap.
 template <typename T>
@@ -56,7 +57,10 @@ __global__ void __launch_bounds__(most_threads<T>(kTaps))
                               const __grid_constant__ Gate<float> gate,
                               const __grid_constant__ Sweep sweep, const int skipped,
                               const __grid_constant__ Partials partials) {
-  using Vector = Floats<kVectorLength<T>>;
+  constexpr int N = kVectorLength<T>;
+  using Vector = Floats<N>;
+  // Registers are short: on Hopper, one value spilled inside the steps costs 10% to 20%.
+  constexpr bool kHasRoom = kTaps < kMostTaps && (kAligned || kLanes == kWarpSize);
   extern __shared__ __align__(16) char shared[];
   const Columns<T, kAligned> columns(args, sweep, kLanes ? kLanes : sweep.lanes);
   char* free = first_slot(shared, ring_rows<T>(kTaps), columns);
@@ -70,8 +74,8 @@ __global__ void __launch_bounds__(most_threads<T>(kTaps))
   Token* const table = reinterpret_cast<Token*>(all_factors + args.branches * capacity);
 
   free += ring_row_bytes(kAligned);
-  const Parked<kVectorLength<T>, ring_row_bytes(kAligned)> w{free};
-  free += kVectorLength<T> / 4 * ring_row_bytes(kAligned);
+  const Parked<N, ring_row_bytes(kAligned)> w{free}, dw{w.four(N / 4)};
+  free += 2 * N / 4 * ring_row_bytes(kAligned);
   const Ring<T, kAligned, kStages> hs(args.h, columns, free), ks(args.k, columns, free);
   const Ring<T, kAligned, lasting_rows(kTaps)> vs(args.v, columns, free),
       dys(args.dy, columns, free);
@@ -79,8 +83,12 @@ __global__ void __launch_bounds__(most_threads<T>(kTaps))
   constexpr int kFromVToDy = lasting_rows(kTaps) * ring_row_bytes(kAligned) / sizeof(float);
   const SharedGradient<T, kAligned, kLanes, kFromVToDy> dvs(args, columns);
   const bool sweeps = !sums.only_adds();
+  const auto m_of = [&](unsigned step) {
+    return Parked<N, kFromVToDy * sizeof(float)>{vs.slot(step)};
+  };
 
-  Vector dz_m[kTaps] = {}, dw{};
+  Vector dz_m[kTaps] = {};
+  if (sweeps) dw.write({});
   const int end = min((blockIdx.z + 1) * sweep.run, sweep.positions);
   for (int first = blockIdx.z * sweep.run; first < end; first += sweep.piece) {
     // The first steps own no token: they lead up to the first dz.
@@ -94,8 +102,7 @@ __global__ void __launch_bounds__(most_threads<T>(kTaps))
     }
     __syncthreads();
 
-    const auto fetch = [&](unsigned step) {
-      const Token token = table[step], lead = table[step + kTaps];
+    const auto fetch = [&](unsigned step, Token token, Token lead) {
       if (token.is_owned()) fetch_rows<kAligned>(step, token.index, sweep, hs, ks);
       if (lead.exists()) fetch_rows<kAligned>(step + kTaps, lead.index, sweep, vs, dys);
       commit_copies();
@@ -106,11 +113,11 @@ __global__ void __launch_bounds__(most_threads<T>(kTaps))
         if (table[step].exists()) fetch_rows<kAligned>(step, table[step].index, sweep, vs);
       }
 #pragma unroll(kAligned ? kStages : 1)
-      for (int step = 0; step < kStages; ++step) fetch(step);
+      for (int step = 0; step < kStages; ++step) fetch(step, table[step], table[step + kTaps]);
     }
 
     // After the fetch, so that a short run waits for memory less often.
-    const Parameters<kVectorLength<T>, kTaps> parameters(args, columns);
+    const Parameters<N, kTaps> parameters(args, columns);
     for (int i = threadIdx.x; i < entries * args.branches; i += blockDim.x) {
       const int step = i % entries, branch = i / entries;
       const Token token = table[step];
@@ -120,84 +127,67 @@ __global__ void __launch_bounds__(most_threads<T>(kTaps))
               : Factors<float>{};
     }
     if (sweeps) w.write(parameters.w_h * parameters.w_k);
-    Vector taps[kTaps];
-#pragma unroll
-    for (int lag = 0; lag < kTaps; ++lag) taps[lag] = parameters.taps[lag] * parameters.w_v;
-    if (!kAligned && sweeps) {
-      wait_for_row<kStages - 1, kAligned>();
-#pragma unroll 1
-      for (int step = 1; step < kTaps; ++step) vs.read_and_keep(step, table[step].index);
-    }
+    TapWindow<N, kTaps, kHasRoom> window(parameters);
     __syncthreads();
 
     if (!sweeps) {
 #pragma unroll 1
       for (int step = 1; step < steps; ++step) {
-        if (!table[step].is_active()) continue;
-        sums.add_in_block();
-        sums.find_slopes(factors[step], gate);
+        if (table[step].is_active()) sums.serve(factors[step], gate);
       }
       continue;
     }
 
-    Vector dz[kTaps] = {};  // of the tokens after the step's own
-    Vector dv{};            // of the step's token, but for the term that needs its slopes
+    wait_for_row<kStages - 1, kAligned>();
+#pragma unroll(kAligned ? kTaps : 1)
+    for (int step = 1; step < kTaps; ++step) {
+      const Vector m = vs.read(step, table[step].index) * factors[step].scale;
+      if constexpr (!kAligned) __syncwarp();
+      m_of(step).write(m);
+    }
+
+    Vector dv{};  // of the step's token, but for the term that needs its slopes
 #pragma unroll 1
     for (unsigned step = 0; step < steps; ++step) {
       wait_for_row<kStages - 1, kAligned>();
-      const unsigned next = step + 1, ahead = step + kTaps;
+      const unsigned ahead = step + kTaps;
       const Token token = table[step], lead = table[ahead];
-      Vector z = taps[0] * (vs.read_and_keep(ahead, lead.index) * factors[ahead].scale);
-#pragma unroll
-      for (int lag = 1; lag < kTaps; ++lag) {
-        add_product_if(lead.sees(lag), z, taps[lag],
-                       vs.reread(ahead - lag) * factors[ahead - lag].scale);
-      }
-      dz[kTaps - 1] = dys.read_and_keep(ahead, lead.index) *
-                      Vector::from([&](int i) { return silu_derivative(z[i]); });
+      const Vector m = vs.read(ahead, lead.index) * factors[ahead].scale;
+      const Vector dy = dys.read(ahead, lead.index);
+      if constexpr (!kAligned) __syncwarp();
+      const Gathered<N> next = window.advance(lead, m, dy, factors[ahead].rms_u, dz_m,
+                                              [&](int lag) { return m_of(ahead - lag); });
 
       if (token.is_active()) {
         sums.find_slopes(factors[step], gate);
         sums.wait_for_slopes();
-        dvs.write(token.index, dv - vs.reread(step) * factors[step].per_unit.of_v, vs.slot(step));
       }
+      if (window.oldest_is_active()) sums.post(next.terms);
 
-      const bool next_is_active = table[next].is_active();
-      if (next_is_active) {
-        const Vector v = vs.reread(next), m = v * factors[next].scale;
-        Vector dm = taps[0] * dz[0];
-        dz_m[0] += m * dz[0];
-#pragma unroll
-        for (int lag = 1; lag < kTaps; ++lag) {
-          const unsigned seen = table[next + lag].sees(lag);
-          add_product_if(seen, dm, taps[lag], dz[lag]);
-          add_product_if(seen, dz_m[lag], m, dz[lag]);
-        }
-        const Vector dy = dys.reread(next);
-        sums.post({sum(dy * v), sum(dm * v), sum(v * v)});
-        dv = dy * factors[next].alpha + dm * factors[next].scale;
-      }
-#pragma unroll
-      for (int lag = 0; lag < kTaps - 1; ++lag) dz[lag] = dz[lag + 1];
-
+      // These reads of shared memory would queue behind the stores below.
+      const float next_scale = factors[step + 1].scale;
+      Token fetched = table[step + kStages], fetched_lead = table[ahead + kStages];
       if (token.is_active()) {
         const Slopes<float> slopes = factors[step].per_unit;
+        dvs.write(token.index, dv - m_of(step).read() * slopes.of_m, vs.slot(step));
         const Vector h = hs.template read<false>(step, token.index);
         const Vector k = ks.template read<false>(step, token.index);
         const Vector cross_w = w.read() * slopes.cross;
-        dw += h * k * slopes.cross;
+        dw.write(dw.read() + h * k * slopes.cross);
         dhs.write_through(hs.slot(step), token.index, cross_w * k - h * slopes.of_h);
         dks.write_through(ks.slot(step), token.index, cross_w * h - k * slopes.of_k);
       } else if (token.is_owned()) {
         dhs.write(token.index, Vector{}), dks.write(token.index, Vector{});
         dvs.write_zeros(token.index);
       }
+      dv = next.du * next_scale;
       if constexpr (!kAligned) __syncwarp();
-      fetch(step + kStages);
-      if (next_is_active) sums.add_in_block();
+      if (!kHasRoom) fetched = table[step + kStages], fetched_lead = table[ahead + kStages];
+      fetch(step + kStages, fetched, fetched_lead);
+      if (window.oldest_is_active()) sums.add_in_block();
     }
   }
-  if (sweeps) write_partials(args, columns, dw, dz_m, partials);
+  if (sweeps) write_partials(args, columns, dw.read(), dz_m, partials);
   sums.finish();
 }
 
@@ -231,9 +221,8 @@ void gate_conv_backward_gpu(const GateConvBackward& args, const Gpu& gpu) {
       SweepNeeds needs{most_threads<T>(taps), ring_rows<T>(taps)};
       needs.table_entry_bytes += args.branches * sizeof(Factors<float>);
       needs.sums_per_block = args.branches * kSumsPerRow;
-      // An unaligned ring has no room for lanes that are left over.
       needs.branches_per_warp = args.branches;
-      while (!aligned && kWarpSize % needs.branches_per_warp) ++needs.branches_per_warp;
+      needs.lanes = lanes_per_branch(args.branches, aligned);
       // Short runs finish sooner, but each leaves partial sums: measured on the small shapes.
       needs.shortest_run = std::clamp<int64_t>(ceil_div(args.tokens(), 96), 1, 4);
       kernel = kernel_for<T>(aligned, args.branches, taps);

@@ -237,12 +237,14 @@ class Backward {
     };
     const auto factors =
         gate_.factors(Statistics<Real>::load(args_, token * args_.branches + branch));
-    const Slopes<Real> slopes = factors.slopes(times_v(dy), times_v(dm), gate_.mean(times_v(v)));
+    const Slopes<Real> slopes =
+        factors.slopes_from_v(times_v(dy), times_v(dm), gate_.mean(times_v(v)));
+    const Real of_v = slopes.of_m * factors.scale;
     Real* dw = &sums.dw[branch * width];
     for_columns(width, [=](int64_t j) {
       dh[j] = slopes.cross * w[j] * k[j] - slopes.of_h * h[j];
       dk[j] = slopes.cross * w[j] * h[j] - slopes.of_k * k[j];
-      dv[j] += factors.alpha * dy[j] + factors.scale * dm[j] - slopes.of_v * v[j];
+      dv[j] += factors.alpha * dy[j] + factors.scale * dm[j] - of_v * v[j];
       dw[j] += slopes.cross * h[j] * k[j];
     });
   }

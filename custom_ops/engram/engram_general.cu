@@ -178,7 +178,7 @@ __global__ void slopes_kernel(const __grid_constant__ GateConvBackward args, con
     sums = block_sum(sums, slots);
     if (threadIdx.x == 0) {
       const auto saved = Statistics<float>::load(args, column.row(t));
-      slab.slopes[row] = gate.factors(saved).slopes(sums[0], sums[1], gate.mean(sums[2]));
+      slab.slopes[row] = gate.factors(saved).slopes_from_v(sums[0], sums[1], gate.mean(sums[2]));
     }
     __syncthreads();
   });
@@ -203,8 +203,8 @@ __global__ void input_gradients_kernel(const __grid_constant__ GateConvBackward 
           const float h = column.of(args.h, t), k = column.of(args.k, t);
           dh = slopes.cross * column.w() * k - slopes.of_h * h;
           dk = slopes.cross * column.w() * h - slopes.of_k * k;
-          dv += saved.alpha * column.of(args.dy, t) + saved.scale() * slab.dm(column, i, t) -
-                slopes.of_v * column.of(args.v, t);
+          dv += saved.alpha * column.of(args.dy, t) +
+                saved.scale() * (slab.dm(column, i, t) - slopes.of_m * column.of(args.v, t));
         }
         if (args.dh) args.dh.as<T>()[column.row(t) * args.width + j] = dh;
         if (args.dk) args.dk.as<T>()[column.row(t) * args.width + j] = dk;

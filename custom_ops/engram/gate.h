@@ -28,30 +28,35 @@ struct Statistics {
   }
 };
 
-// dh = cross·w·k − of_h·h        dv = α·dy + scale·dm − of_v·v
+// dh = cross·w·k − of_h·h        dv = α·dy + scale·dm − of_m·m
 // dk = cross·w·h − of_k·k        dw = Σ cross·h·k
 template <typename Real>
 struct Slopes {
-  Real cross, of_h, of_k, of_v;
+  Real cross, of_h, of_k, of_m;
 };
 
-// What backward knows of a token before it has any sum over the row.
+// What backward knows of a token before it has any sum over the row. Without a convolution, m is u.
 template <typename Real>
 struct alignas(16) Factors {
-  Real scale, alpha, rrms_v;
+  Real scale, rms_u, alpha;
   Real shortfall;         // ε·r(u)², which is 1 − mean(m²)
-  Slopes<Real> per_unit;  // of dα, and for of_v, of Σdm·v
+  Slopes<Real> per_unit;  // of α·dα, and for of_m, of Σdm·m
 
-  // From Σdy·v, Σdm·v and mean(v²).
-  PADDLE_OPS_INLINE Slopes<Real> slopes(Real dy_v, Real dm_v, Real mean_vv) const {
+  // From Σdy·u, Σdm·m and mean(m²).
+  PADDLE_OPS_INLINE Slopes<Real> slopes(Real dy_u, Real dm_m, Real mean_mm) const {
     // m depends on α only through the shortfall. Measuring it cancels most digits, so the measure
     // counts only if it shows that backward was given another ε than forward.
     constexpr Real kRounding = 16 * std::numeric_limits<Real>::epsilon();
-    const Real measured = 1 - mean_vv * scale * scale;
+    const Real measured = 1 - mean_mm;
     const Real trusted = std::abs(measured - shortfall) < kRounding ? shortfall : measured;
-    const Real dalpha = dy_v + rrms_v * trusted * dm_v;
-    return {dalpha * per_unit.cross, dalpha * per_unit.of_h, dalpha * per_unit.of_k,
-            dm_v * per_unit.of_v};
+    const Real alpha_dalpha = dy_u + trusted * dm_m;
+    return {alpha_dalpha * per_unit.cross, alpha_dalpha * per_unit.of_h,
+            alpha_dalpha * per_unit.of_k, dm_m * per_unit.of_m};
+  }
+
+  // From Σdy·v, Σdm·v and mean(v²).
+  PADDLE_OPS_INLINE Slopes<Real> slopes_from_v(Real dy_v, Real dm_v, Real mean_vv) const {
+    return slopes(alpha * dy_v, scale * dm_v, mean_vv * scale * scale);
   }
 };
 
@@ -79,23 +84,24 @@ class Gate {
   // The score comes back from α. That loses digits only as α·(1 − α), which multiplies it, nears 0.
   PADDLE_OPS_INLINE Factors<Real> factors(const Statistics<Real>& saved) const {
     const auto [alpha, rrms_h, rrms_k, rrms_v] = saved;
-    Real dscore = alpha * (1 - alpha);
+    Real dscore = alpha == 0 ? 0 : 1 - alpha;
     Real score = dscore == 0 ? 0 : std::log(alpha) - std::log1p(-alpha);
     if (signed_sqrt_) {
       const Real root = std::abs(score);
       dscore = root < kLeastRoot + kRootRounding ? 0 : dscore * reciprocal(2 * root);
       score *= root;
     }
-    const Real shrink = dscore * score * per_element_, scale = saved.scale();
+    const Real shrink = dscore * score * per_element_, scale = convolves_ ? saved.scale() : alpha;
     return {scale,
+            convolves_ ? reciprocal(rrms_v) : 1,
             alpha,
-            rrms_v,
             conv_epsilon_ * rrms_v * rrms_v,
             {dscore * rrms_h * rrms_k * score_scale_, shrink * rrms_h * rrms_h,
-             shrink * rrms_k * rrms_k, per_element_ * scale * scale * scale}};
+             shrink * rrms_k * rrms_k, per_element_ * scale}};
   }
 
   PADDLE_OPS_INLINE Real mean(Real sum) const { return sum * per_element_; }
+  PADDLE_OPS_INLINE bool convolves() const { return convolves_; }
 
  private:
   static constexpr Real kLeastRoot = 1e-3, kLeastRadicand = 1e-6;

@@ -2,80 +2,84 @@
 #pragma once
 
 #include "engram/columns.cuh"
+#include "engram/parked.cuh"
 
 namespace paddle_ops {
 
 // A warp holds all branches of its columns, so that dv is a sum over lanes.
 constexpr int kMostBranches = 8;
 
-// A thread's floats in its chunks of several rows of shared memory.
-template <int N, int kBytesApart>
-struct Parked {
-  void* chunk;
+// An unaligned ring has no room for lanes that are left over.
+__host__ __device__ constexpr int lanes_per_branch(int branches, bool aligned) {
+  while (!aligned && kWarpSize % branches) ++branches;
+  return kWarpSize / branches;
+}
 
-  __device__ float* four(int i) const { return static_cast<float*>(chunk) + i * kBytesApart / 4; }
-
-  __device__ void write(const Floats<N>& values) const {
-#pragma unroll
-    for (int i = 0; i < N / 4; ++i) {
-      store(four(i), narrow<float>(Floats<4>::from([&](int j) { return values[4 * i + j]; })));
-    }
-  }
-
-  __device__ Floats<N> read() const {
-    return Floats<N>::from([&](int i) { return widen(load<4>(four(i / 4)))[i % 4]; });
-  }
-};
-
-// dv, which is the sum of what the warp's branches each found. Each of the first branches adds up
-// and writes four elements.
+// dv, which is the sum of what the warp's branches each found. The first 2, 4 or 8 branches share
+// out the adding and the writing.
 template <typename T, bool kAligned, int kLanes, int kGap>
 class SharedGradient {
  public:
   static constexpr int N = kVectorLength<T>;
 
   __device__ SharedGradient(const GateConvBackward& args, const Columns<T, kAligned>& columns)
-      : branches_(args.branches),
-        // Unaligned, each branch has one chunk more.
-        apart_(4 * (columns.lanes + !kAligned)),
-        first_(pinned(columns.branch * (kGap - apart_))),
-        output_(args.dv, args.width,
-                columns.branch < N / 4 ? columns.apart(4 * columns.branch) : -1,
-                from_element(columns, 4 * columns.branch)) {}
+      : SharedGradient(args, columns, columns.branch * share(kLanes ? 1 : args.branches)) {}
 
   // It overwrites the thread's chunks of two rows, which lie kGap floats apart.
   __device__ void write(int token, const Floats<N>& dv, T* chunk) const {
-    if (is_alone()) return output_.write_through(chunk, token, dv);
+    if (kLanes == kWarpSize || (kAligned && branches_ == 1)) {
+      return output_.write_through(chunk, token, dv);
+    }
     Parked<N, kGap * sizeof(float)>{chunk}.write(dv);
     __syncwarp();
     const float* first = reinterpret_cast<const float*>(chunk) + first_;
-    const auto of = [&](int branch, bool exists) {
-      return widen(exists ? load<4>(first + branch * apart_) : Packed<float, 4>{});
-    };
-    if (output_.writes()) {
-      Floats<4> total = (of(0, true) + of(1, true)) + (of(2, branches_ > 2) + of(3, branches_ > 3));
-      if (branches_ > 4) {
-        total +=
-            (of(4, true) + of(5, branches_ > 5)) + (of(6, branches_ > 6) + of(7, branches_ > 7));
-      }
-      output_.write(token, total);
-    }
+    if (output_.writes()) add_and_write<2, kMostBranches>(token, first);
     __syncwarp();
   }
 
-  __device__ void write_zeros(int token) const {
-    is_alone() ? output_.write(token, Floats<N>{}) : output_.write(token, Floats<4>{});
-  }
+  __device__ void write_zeros(int token) const { output_.write_zeros(token, share(branches_)); }
 
  private:
-  __device__ bool is_alone() const { return kLanes == kWarpSize || (kAligned && branches_ == 1); }
+  // How many of a thread's elements each branch takes.
+  __host__ __device__ static constexpr int share(int branches) {
+    return branches < 2 ? N : branches < 4 ? N / 2 : branches < 8 || N < 8 ? N / 4 : 1;
+  }
+
+  // In floats, between the chunks of two branches. Unaligned, each has one chunk more.
+  __host__ __device__ static constexpr int apart(int branches) {
+    return 4 * (lanes_per_branch(branches, kAligned) + !kAligned);
+  }
+
+  __device__ SharedGradient(const GateConvBackward& args, const Columns<T, kAligned>& columns,
+                            int element)
+      : branches_(kLanes ? 1 : args.branches),
+        first_(pinned(element / 4 * kGap + element % 4 -
+                      columns.branch * 4 * (columns.lanes + !kAligned))),
+        output_(args.dv, args.width, element < N ? columns.apart(element) : -1,
+                from_element(columns, element)) {}
+
+  // For kFewest to kMost branches. Each count has its own code, since working out the addresses
+  // would cost more than the adding.
+  template <int kFewest, int kMost>
+  __device__ void add_and_write(int token, const float* first) const {
+    if constexpr (kFewest < kMost) {
+      constexpr int kMiddle = (kFewest + kMost + 1) / 2;
+      branches_ < kMiddle ? add_and_write<kFewest, kMiddle - 1>(token, first)
+                          : add_and_write<kMiddle, kMost>(token, first);
+    } else {
+      auto total = widen(load<share(kMost)>(first));
+#pragma unroll
+      for (int i = 1; i < kMost; ++i) total += widen(load<share(kMost)>(first + i * apart(kMost)));
+      output_.write(token, total);
+    }
+  }
 
   __device__ static Columns<T, kAligned> from_element(Columns<T, kAligned> columns, int i) {
     if constexpr (!kAligned) columns.left -= columns.apart(i);
     return columns;
   }
 
-  int branches_, apart_;
+  int branches_;
   int first_;  // from the thread's chunk to the first branch's part of its sum
   Output<T, kAligned> output_;
 };

@@ -66,7 +66,7 @@ class SumExchange {
   const Sweep& sweep_;
   unsigned round_ = 0;
 
-  // The first two are the cluster's. The third is free.
+  // The first two are the cluster's. The other two are free.
   __device__ Barrier* barriers() const { return reinterpret_cast<Barrier*>(shared_); }
 
  private:

@@ -42,6 +42,7 @@ struct Sweep {
   int piece;         // positions whose Tokens are in shared memory at once
   int warps;         // of a block, that sweep
   int adder;         // the warp that adds up for its block, in backward; it may come after those
+  int finder;        // the warp that turns the sums of all blocks into slopes
   int lanes;         // of a warp, for each branch
   int inner_tokens;  // the rows of these first tokens end 32 bytes or more before their tensors
   Exchange exchange;
@@ -62,6 +63,7 @@ struct alignas(8) Token {
 
   __device__ bool exists() const { return index >= 0; }
   __device__ unsigned sees(int lag) const { return flags & 1 << lag; }
+  __device__ bool sees_all(int taps) const { return (~flags & ((1 << taps) - 1)) == 0; }
   __device__ bool is_padding() const { return flags & kPadding; }
   __device__ bool is_owned() const { return flags & kOwned; }
   __device__ bool is_active() const { return (flags & (kOwned | kPadding)) == kOwned; }
@@ -106,7 +108,7 @@ struct SweepNeeds {
   int tokens_per_round = 1;
   // That a round exchanges. Only a block that has an adder sends sums of its own.
   int sums_per_warp = 0, sums_per_block = 0;
-  int branches_per_warp = 1;
+  int branches_per_warp = 1, lanes = kWarpSize;  // the lanes of each
   int shortest_run = 1;
 };
 

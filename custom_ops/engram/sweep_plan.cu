@@ -31,6 +31,7 @@ bool lay_out(SweepPlan& plan, int64_t row_warps, int most_warps, const SweepNeed
   sweep.warps = warps;
   // Unless the warps are a multiple of four, the fourth has the least busy scheduler.
   sweep.adder = has_room_for_adder(sweep, needs, gpu) ? warps : std::min(warps - 1, 3);
+  sweep.finder = clustered && sweep.adder < warps ? std::max(sweep.adder - 1, 0) : sweep.adder;
   plan.shape.block = std::max(warps, sweep.adder + 1) * kWarpSize;
   plan.shape.cluster = clustered ? tiles : 1;
 
@@ -92,7 +93,7 @@ SweepPlan plan_sweep(const GateConv& args, std::initializer_list<Rows> inputs,
   sweep.chain_length = ceil_div(sweep.length, sweep.dilation);
   sweep.positions = args.batch * sweep.dilation * sweep.chain_length;
   sweep.sums_per_block = needs.sums_per_block;
-  sweep.lanes = kWarpSize / needs.branches_per_warp;
+  sweep.lanes = needs.lanes;
   if (!aligned) sweep.inner_tokens = inner_tokens(args, inputs);
 
   const int64_t row_warps = ceil_div(args.width * size_of(args.h.first.dtype), 16 * sweep.lanes);

@@ -171,6 +171,13 @@ CASES = [
         TOLERANCE,
         NARROW_DTYPES,
     ),
+    Case(
+        "engram_gate_conv",
+        partial(gate_conv_arguments, (1, 3, 4, 1536)),
+        "two full blocks",
+        TOLERANCE,
+        NARROW_DTYPES,
+    ),
     Case("engram_gate_conv_backward", partial(backward_arguments, (2, 20, 256)), "", TOLERANCE),
     Case("engram_decode", partial(decode_arguments, (3, 256), 128, 9, dilation=3), "", TOLERANCE),
     Case("engram_decode", partial(decode_arguments, (2, 3, 45), 77, 2), "odd sizes", TOLERANCE),
