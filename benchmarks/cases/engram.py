@@ -188,6 +188,7 @@ def gpu_cases() -> Iterator[Case]:
     yield alone((4, 4096, 2560), "options", taps=6)
     for branches in (2, 3, 8):
         yield alone((1, 16384 // branches, branches, 2560), "sweep", dilation=3)
+    yield alone((2, 4096, 4, 1536), "sweep")
     for width in (256, 1024, 3072, 4096, 5120, 8192):
         yield alone((65536 // width, 1024, width), "sweep")
 
