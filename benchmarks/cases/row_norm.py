@@ -36,6 +36,7 @@ SWEPT_WIDTHS = (
     40968,
     65536,
 )
+ODD_WIDTHS = (65, 127, 257, 513, 1025)
 RMS_EPSILON, EPSILON = 1e-6, 1e-5
 
 
@@ -172,7 +173,9 @@ def gpu_cases() -> Iterator[Case]:
     yield _case("layer_norm", (8192, 4096), "options", dtype="float32")
     yield _case("fused_add_layer_norm", (16384, 4096), "options")
     yield _case("ada_layer_norm_zero", (16, 4096, 1152), "options", per_sample=True)
-    for width in SWEPT_WIDTHS:
+    yield _case("fused_add_layer_norm", ((1 << 26) // 129, 129), "sweep")
+    yield _case("ada_layer_norm_zero", (16, 8192, 513), "sweep", per_sample=True)
+    for width in sorted((*SWEPT_WIDTHS, *ODD_WIDTHS)):
         yield _case("rms_norm", ((1 << 26) // width, width), "sweep")
         yield _case("layer_norm", ((1 << 26) // width, width), "sweep")
 
