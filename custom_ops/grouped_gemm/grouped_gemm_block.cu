@@ -1,10 +1,12 @@
-// The product that block_gemm.cuh's kernel uses for each dtype and card.
+// The kernels that need no wgmma: which one, and with which product, for each dtype and card.
 #include "grouped_gemm/block_product.cuh"
+#include "grouped_gemm/short_sums.cuh"
 #include "grouped_gemm/widened_product.cuh"
 
 namespace paddle_ops {
 
 void grouped_gemm_block(const GroupedGemm& gemm, const Gpu& gpu) {
+  if (suits_short_sums(gemm, gpu)) return launch_short_sums(gemm, gpu);
   dispatch_float(gemm.lhs.dtype, [&](auto tag) {
     using T = typename decltype(tag)::type;
     if constexpr (std::is_same_v<T, float>) {

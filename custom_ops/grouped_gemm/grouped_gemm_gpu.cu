@@ -109,7 +109,7 @@ void grouped_gemm_large(const GroupedGemm& gemm, const Gpu& gpu) {
     if (suits_wgmma(gemm, gpu)) return grouped_gemm_wgmma(gemm, gpu);
     if (suits_realigning(gemm, gpu)) return grouped_gemm_realigning(gemm, gpu);
   }
-  suits_short_sums(gemm, gpu) ? grouped_gemm_short_sums(gemm, gpu) : grouped_gemm_block(gemm, gpu);
+  grouped_gemm_block(gemm, gpu);
 }
 
 void grouped_gemm_gpu(const GroupedGemm& gemm, const Gpu& gpu) {

@@ -233,11 +233,9 @@ bool suits_wgmma(const GroupedGemm& gemm, const Gpu& gpu);
 void grouped_gemm_wgmma(const GroupedGemm& gemm, const Gpu& gpu);
 bool suits_realigning(const GroupedGemm& gemm, const Gpu& gpu);
 void grouped_gemm_realigning(const GroupedGemm& gemm, const Gpu& gpu);
-bool suits_short_sums(const GroupedGemm& gemm, const Gpu& gpu);
-void grouped_gemm_short_sums(const GroupedGemm& gemm, const Gpu& gpu);
 void grouped_gemm_block(const GroupedGemm& gemm, const Gpu& gpu);
 
-// By the first of the last four that suits. It alone takes piece_rows.
+// By the first of the last three that suits. Only they take piece_rows.
 void grouped_gemm_large(const GroupedGemm& gemm, const Gpu& gpu);
 
 // Zero if the groups are best left whole, as they are if on average shorter than `shortest_groups`.

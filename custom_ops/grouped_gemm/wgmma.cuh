@@ -66,18 +66,17 @@ using PanelSums = float[32];  // of a 64 × 64 one
   asm volatile("{ .reg .pred add; setp.ne.b32 add, %130, 0;"                              \
                " wgmma.mma_async.sync.aligned.m64n" #width "k16.f32." type "." type " {"  \
                PADDLE_OPS_SUMS_##width "}, %128, %129, add, 1, 1, %131, %132; }"          \
-               : PADDLE_OPS_BIND_64(kFirst / 2), PADDLE_OPS_BIND_64(64 - kFirst / 2)      \
+               : PADDLE_OPS_BIND_64(0), PADDLE_OPS_BIND_64(64)                            \
                : "l"(a), "l"(b), "r"(int{add}), "n"(int{kTransposeA}), "n"(int{kTransposeB}))
 #define PADDLE_OPS_WGMMA(width)                                                                 \
   if constexpr (kWidth == width && std::is_same_v<T, Half>) PADDLE_OPS_WGMMA_OF(width, "f16");  \
   if constexpr (kWidth == width && std::is_same_v<T, BFloat16>) PADDLE_OPS_WGMMA_OF(width, "bf16")
 // clang-format on
 
-// Starts sums = a · bᵀ + (add ? sums : 0), for a of 64 × 16 and b of kWidth × 16, in the
-// result's columns from kFirst on.
-template <typename T, int kWidth, bool kTransposeA, bool kTransposeB, int kFirst = 0>
+// Starts sums = a · bᵀ + (add ? sums : 0), for a of 64 × 16 and b of kWidth × 16.
+template <typename T, int kWidth, bool kTransposeA, bool kTransposeB>
 __device__ __forceinline__ void wgmma(Sums& sums, uint64_t a, uint64_t b, bool add) {
-  static_assert(kWidth % 32 == 0 && kFirst % 128 == 0 && kFirst + kWidth <= 256);
+  static_assert(kWidth % 32 == 0 && kWidth <= 256);
   PADDLE_OPS_WGMMA(32);
   PADDLE_OPS_WGMMA(64);
   PADDLE_OPS_WGMMA(96);
@@ -86,6 +85,24 @@ __device__ __forceinline__ void wgmma(Sums& sums, uint64_t a, uint64_t b, bool a
   PADDLE_OPS_WGMMA(192);
   PADDLE_OPS_WGMMA(224);
   PADDLE_OPS_WGMMA(256);
+}
+
+// The same for half kHalf of the result, and a kWidth of 64 or 128.
+template <typename T, int kWidth, bool kTransposeA, bool kTransposeB, int kHalf>
+__device__ __forceinline__ void half_wgmma(Sums& sums, uint64_t a, uint64_t b, bool add) {
+  // clang-format off
+#define PADDLE_OPS_HALF_WGMMA(width, type)                                                \
+  asm volatile("{ .reg .pred add; setp.ne.b32 add, %66, 0;"                               \
+               " wgmma.mma_async.sync.aligned.m64n" #width "k16.f32." type "." type " {"  \
+               PADDLE_OPS_SUMS_##width "}, %64, %65, add, 1, 1, %67, %68; }"              \
+               : PADDLE_OPS_BIND_64(64 * kHalf)                                           \
+               : "l"(a), "l"(b), "r"(int{add}), "n"(int{kTransposeA}), "n"(int{kTransposeB}))
+  // clang-format on
+  constexpr bool kFloat16 = std::is_same_v<T, Half>;
+  if constexpr (kWidth == 64 && kFloat16) PADDLE_OPS_HALF_WGMMA(64, "f16");
+  if constexpr (kWidth == 64 && !kFloat16) PADDLE_OPS_HALF_WGMMA(64, "bf16");
+  if constexpr (kWidth == 128 && kFloat16) PADDLE_OPS_HALF_WGMMA(128, "f16");
+  if constexpr (kWidth == 128 && !kFloat16) PADDLE_OPS_HALF_WGMMA(128, "bf16");
 }
 
 // The same for a 64 × 64 result, always adding.

@@ -80,8 +80,11 @@ template <typename T, Form kForm>
 struct AlignedLayout {
   using Plan = WgmmaPlan;
   using Result = DeferredResult<T, kForm>;
-  static constexpr int kRowStep = row_step_of(kForm), kWidestWgmma = 256;
+  static constexpr int kRowStep = row_step_of(kForm);
+  static constexpr bool kInHalves = false;
   static constexpr int kPairBytes = 2 * kPanelBytes;  // from one pair of panels to the next
+  // Where the depth is a group's size, the last stage is seldom full.
+  static constexpr bool kShortensLastStage = kForm == Form::kTransposedLhs;
 };
 
 // A multiplying warpgroup.
@@ -117,14 +120,16 @@ struct Consumer {
     for (int i = 0; i < kSteps; ++i) {
       const int step = kPanelSide / kWgmmaDepth - kSteps + i;
       const uint64_t a = describe_panels<kTransposeRhs>(rhs, step);
+      const uint64_t b = describe_panels<kTransposeLhs>(lhs, step);
       const bool adds = left < depth || i > 0;
-      constexpr int kAtOnce = kRows > Layout::kWidestWgmma ? 2 * kPanelSide : kRows;
-      wgmma<T, kAtOnce, kTransposeRhs, kTransposeLhs>(
-          sums, a, describe_panels<kTransposeLhs>(lhs, step), adds);
-      if constexpr (kAtOnce < kRows) {
-        const uint32_t rest = lhs + describe_address(Layout::kPairBytes);
-        wgmma<T, kRows - kAtOnce, kTransposeRhs, kTransposeLhs, kAtOnce>(
-            sums, a, describe_panels<kTransposeLhs>(rest, step), adds);
+      if constexpr (Layout::kInHalves) {
+        half_wgmma<T, lesser(kRows, 128), kTransposeRhs, kTransposeLhs, 0>(sums, a, b, adds);
+        if constexpr (kRows > 128) {
+          const uint64_t next_pair = b + describe_address(Layout::kPairBytes);
+          half_wgmma<T, kRows - 128, kTransposeRhs, kTransposeLhs, 1>(sums, a, next_pair, adds);
+        }
+      } else {
+        wgmma<T, kRows, kTransposeRhs, kTransposeLhs>(sums, a, b, adds);
       }
     }
     commit_wgmmas();
@@ -139,12 +144,12 @@ struct Consumer {
     if constexpr (kRows > kRowStep) {
       if (rows <= kRows - kRowStep) return multiply<kRows - kRowStep>(rows, depth);
     }
-    // Where the depth is a group's size, the last stage is seldom full.
-    constexpr int kShortStage = kTransposeLhs ? kPanelSide - kWgmmaDepth : 0;
+    constexpr int kShortStage = Layout::kShortensLastStage ? kPanelSide - kWgmmaDepth : 0;
     int left = depth;
 #pragma unroll 1
     for (; left > kShortStage; left -= kPanelSide) multiply_stage<kRows, 4>(left, depth);
-    if (kTransposeLhs && left > 0) {
+    if constexpr (Layout::kShortensLastStage) {
+      if (left <= 0) return;
       if (left > 2 * kWgmmaDepth) {
         multiply_stage<kRows, 3>(left, depth);
       } else if (left > kWgmmaDepth) {

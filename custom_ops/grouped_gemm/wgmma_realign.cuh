@@ -243,7 +243,7 @@ struct UnalignedResult {
   __device__ __forceinline__ void store_some(int) {}
   __device__ __forceinline__ void store_rest(bool) {}
 
-  __device__ __forceinline__ void take(const Sums& sums, const Tile& tile) {
+  __device__ __forceinline__ void take(Sums& sums, const Tile& tile) {
     if (plan.float_out) return;
     const int lane = threadIdx.x % kWarpSize, warp = threadIdx.x % kWarpgroupSize / kWarpSize;
     char* const staged = shared.panels[kSharedPanels - 1] + consumer * kRowsAtOnce * kPanelRowBytes;
@@ -254,18 +254,21 @@ struct UnalignedResult {
     const int rows = tile.column + column < plan.n ? tile.rows - first_row : 0;
     T* out = static_cast<T*>(plan.rounded_out) +
              (plan.schedule.result_row(tile) + first_row) * plan.n + tile.column + column;
-#pragma unroll
-    for (int first = 0; first < kMostRowPanels * kPanelSide; first += kRowsAtOnce) {
-      if (first >= tile.rows) return;
+#pragma unroll 1
+    for (int first = 0; first < tile.rows; first += kRowsAtOnce) {
       sync_warpgroup(consumer);
 #pragma unroll
-      for (int row = 0; row < kRowsAtOnce; row += 16) {
-        const auto word = [&](int i) {
-          const float* pair = &sums[(first + row) / 2 + 2 * i];
-          return narrow<T>(Floats<2>{pair[0], pair[1]}).words[0];
-        };
-        const uint32_t blocks[] = {word(0), word(1), word(2), word(3)};
-        store_blocks<true>(own + row * kPanelRowBytes, blocks);
+      for (int row = 0; row < kMostRowPanels * kPanelSide; row += 16) {
+        if (row - row % kRowsAtOnce != first) continue;  // registers cannot be indexed
+        uint32_t blocks[4];
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          float* const pair = &sums[row / 2 + 2 * i];
+          // Or all sums would be rounded ahead of the loop, into registers that are not there.
+          asm volatile("" : "+f"(pair[0]), "+f"(pair[1]));
+          blocks[i] = narrow<T>(Floats<2>{pair[0], pair[1]}).words[0];
+        }
+        store_blocks<true>(own + row % kRowsAtOnce * kPanelRowBytes, blocks);
       }
       sync_warpgroup(consumer);
       T values[kRowsAtOnce / 2];
@@ -288,7 +291,8 @@ struct RealignedLayout {
   using Result = UnalignedResult<T>;
   static constexpr int kRowStep = kPanelSide, kPairBytes = kSlabBytes;
   // One instruction must fit the 96 registers with which a thread of so large a block starts.
-  static constexpr int kWidestWgmma = 128;
+  static constexpr bool kInHalves = true;
+  static constexpr bool kShortensLastStage = false;  // loads take longer than products anyway
 };
 
 #endif  // PADDLE_OPS_HOPPER_CODE

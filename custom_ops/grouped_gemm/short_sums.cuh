@@ -1,18 +1,19 @@
 // The mma.sync kernel for trans_lhs with many tiles. A group's rows make short sums, so the ring of
 // stages does not start afresh for each tile: its loads run on into the next one.
+#pragma once
+
 #include "grouped_gemm/block_product.cuh"
 
 namespace paddle_ops {
-namespace {
 
 constexpr int kBlocksInSm = 2;
 
 template <typename T>
-using Ring = SlabRing<T, Form::kTransposedLhs>;
+using ShortSumsRing = SlabRing<T, Form::kTransposedLhs>;
 
 template <typename T>
-struct Shared {
-  typename Ring<T>::Stage stages[kSlabStages];
+struct ShortSumsShared {
+  typename ShortSumsRing<T>::Stage stages[kSlabStages];
   TileQueue queue;
 };
 
@@ -22,12 +23,12 @@ __global__ void __launch_bounds__(kBlockThreads, kBlocksInSm)
   using Product = TensorCoreProduct<T, true, true>;
   constexpr int kRows = Product::kMostRows, kStepDepth = 16;
   extern __shared__ __align__(128) char memory[];
-  auto& shared = *reinterpret_cast<Shared<T>*>(memory);
+  auto& shared = *reinterpret_cast<ShortSumsShared<T>*>(memory);
   TileQueue& queue = shared.queue;
 
   queue.refill(plan, 0, turns);
   __syncthreads();
-  Ring<T> ring(shared.stages, plan.lhs, plan.rhs, queue[0], plan.n);
+  ShortSumsRing<T> ring(shared.stages, plan.lhs, plan.rhs, queue[0], plan.n);
   unsigned loading = 0;  // every tile takes a stage, so this is at most two turns ahead
   const auto run_on = [&] {
     if (ring.has_requested_all()) ring.run_on(plan.lhs, plan.rhs, queue[++loading], plan.n);
@@ -69,27 +70,25 @@ __global__ void __launch_bounds__(kBlockThreads, kBlocksInSm)
   ring.drain();
 }
 
-int64_t tile_count(const GroupedGemm& gemm) {
+inline int64_t whole_tiles(const GroupedGemm& gemm) {
   return gemm.groups.count * ceil_div(gemm.k, kBlockSide) * ceil_div(gemm.n, kBlockSide);
 }
 
-}  // namespace
-
 // It pays where a block has several tiles, and computes short ones in full.
-bool suits_short_sums(const GroupedGemm& gemm, const Gpu& gpu) {
+inline bool suits_short_sums(const GroupedGemm& gemm, const Gpu& gpu) {
   return gemm.form == Form::kTransposedLhs && size_of(gemm.lhs.dtype) == 2 && is_in_vectors(gemm) &&
          8 * gemm.k >= 7 * round_up(gemm.k, kBlockSide) &&
-         tile_count(gemm) > kMostBlocksForSm * gpu.sm_count;
+         whole_tiles(gemm) > kMostBlocksForSm * gpu.sm_count;
 }
 
-void grouped_gemm_short_sums(const GroupedGemm& gemm, const Gpu& gpu) {
+inline void launch_short_sums(const GroupedGemm& gemm, const Gpu& gpu) {
   const BlockPlan plan = plan_blocks(gemm, gpu, kBlockSide);
   // Blocks that run together stay within a few groups: up to 5% faster than one long row of blocks.
-  const int turns = ceil_div(tile_count(gemm), kMostBlocksForSm * gpu.sm_count);
+  const int turns = ceil_div(whole_tiles(gemm), kMostBlocksForSm * gpu.sm_count);
   const int across = kBlocksInSm * gpu.sm_count;
-  const dim3 grid(across, ceil_div(tile_count(gemm), across * turns));
+  const dim3 grid(across, ceil_div(whole_tiles(gemm), across * turns));
   launch(gemm.lhs.dtype == DType::kFloat16 ? short_sums_kernel<Half> : short_sums_kernel<BFloat16>,
-         gpu, {grid, kBlockThreads, sizeof(Shared<Half>)}, plan, turns);
+         gpu, {grid, kBlockThreads, sizeof(ShortSumsShared<Half>)}, plan, turns);
 }
 
 }  // namespace paddle_ops
