@@ -35,7 +35,8 @@ struct BatchPieces {
       packed_x[k] = load<kVector>(args.x + offsets[k]);
       packed_dy[k] = load<kVector>(args.dy + offsets[k]);
     }
-    channel.mean_rest = load_now_if(args.mean_rest, args.mean_rest + c, 0);
+    // As a predicate of the load, this test would make x wait for the later arguments.
+    if (args.mean_rest) channel.mean_rest = load_now_if(true, args.mean_rest + c, 0);
     channel.weight = load_now_if(true, args.weight + c, 0);
     channel.rstd = load_now_if(true, args.rstd + c, 0);
     channel.mean = load_now_if(true, args.mean + c, 0);
