@@ -3,6 +3,7 @@
 
 #include "channel_norm/schedule.cuh"
 #include "common/cuda/cache_policy.cuh"
+#include "common/cuda/straight_code.cuh"
 
 namespace paddle_ops {
 
@@ -25,14 +26,6 @@ __device__ __forceinline__ float median(Piece piece, const Floats<kVector>& x) {
     a = x[i];
   }
   return median(a, b, c);
-}
-
-// The same address in global memory, which the compiler cannot work out anew for each element.
-template <typename T>
-__device__ __forceinline__ T* settled(T* address) {
-  asm("" : "+l"(address));
-  __builtin_assume(__isGlobal(address));
-  return address;
 }
 
 template <typename Tile, typename T, int kVector>

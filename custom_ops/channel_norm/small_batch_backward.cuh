@@ -3,7 +3,7 @@
 #pragma once
 
 #include "channel_norm/small_plan.cuh"
-#include "channel_norm/straight_code.cuh"
+#include "common/cuda/straight_code.cuh"
 
 namespace paddle_ops {
 

@@ -4,6 +4,7 @@
 #include <cooperative_groups.h>
 
 #include "common/cuda/launch.cuh"
+#include "common/cuda/straight_code.cuh"
 #include "common/divisor.h"
 #include "engram/gate.h"
 #include "engram/tile_product.cuh"
@@ -29,14 +30,6 @@ template <typename Product>
 constexpr int kFinishedAtOnce = Product::kAligned ? Product::kColumns / 16 : 1;
 constexpr int kMovesInFlight = 4;
 
-// Where it has to untangle 64-bit offsets, the compiler may split a store() into words.
-template <typename T, int N>
-__device__ void store_whole(T* to, const Packed<T, N>& packed) {
-  asm("" : "+l"(to));
-  __builtin_assume(__isGlobal(to));
-  store(to, packed);
-}
-
 // A piece of a new state's rows but the last.
 template <typename T, int N>
 __device__ void move_state(const Decode& args, const DecodePlan& plan, unsigned piece) {
@@ -53,7 +46,7 @@ __device__ void move_state(const Decode& args, const DecodePlan& plan, unsigned 
   }
 #pragma unroll
   for (int i = 0; i < kMovesInFlight; ++i) {
-    if (at(i) < size) store_whole(to + at(i), moved[i]);
+    if (at(i) < size) store(settled(to + at(i)), moved[i]);
   }
 }
 
@@ -131,7 +124,7 @@ __device__ void project(const Decode& args, const DecodePlan& plan, unsigned til
     }
     if (!inside) x = {};
     if (inside && !is_key)
-      store_whole(plan.v + (first_row + row) * args.width + j, narrow<float>(x));
+      store(settled(plan.v + (first_row + row) * args.width + j), narrow<float>(x));
     const Floats<N> h = widen(hs[i]);
     const Floats<3> sums = warp_sum(Floats<3>{sum(h * h), sum(x * x), sum(h * x * w)});
     const int64_t at = (first_row + row) * (args.branches + 1) + branch;
@@ -189,9 +182,9 @@ class Segment {
     const Floats<N> n = v * statistics.scale() * w_v_, z = z_ + last_tap_ * n;
     const auto y = Floats<N>::from([&](int i) { return silu(z[i]) + statistics.alpha * v[i]; });
     if (!inside_) return;
-    store_whole(args_.y.as<T>() + state_offset(1, -1), narrow<T>(y));
+    store(settled(args_.y.as<T>() + state_offset(1, -1)), narrow<T>(y));
     if (args_.final_rows == 0) return;
-    store_whole(args_.final_state.as<T>() + state_offset(args_.final_rows, -1), narrow<T>(n));
+    store(settled(args_.final_state.as<T>() + state_offset(args_.final_rows, -1)), narrow<T>(n));
   }
 
  private:

@@ -1,10 +1,19 @@
-// Accesses with no branches, for kernels of two or three microseconds. Their time goes on waiting
-// for instructions, arguments and one round of loads.
+// Global accesses that the compiler can neither put behind branches nor take apart. They matter
+// most in kernels of two or three microseconds, which wait for instructions and one round of loads.
 #pragma once
 
 #include "common/cuda/vector.cuh"
 
 namespace paddle_ops {
+
+// The same address, which the compiler cannot work out anew. Where it has to untangle 64-bit
+// offsets, it may do that for each element, and split a store() into words.
+template <typename T>
+__device__ __forceinline__ T* settled(T* address) {
+  asm("" : "+l"(address));
+  __builtin_assume(__isGlobal(address));
+  return address;
+}
 
 // Loads of this kind keep their place, so none is put off until its value is needed.
 template <typename T>
