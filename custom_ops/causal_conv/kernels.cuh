@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "causal_conv/causal_conv.h"
+#include "common/cuda/cache_policy.cuh"
 #include "common/cuda/launch.cuh"
 #include "common/cuda/reduce.cuh"
 #include "common/divisor.h"
@@ -71,10 +72,6 @@ __device__ __forceinline__ Packed<T, N> load_if(bool wanted, const T* from) {
 
 __device__ __forceinline__ void prefetch_to_l1(const void* at) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(at));
-}
-
-__device__ __forceinline__ void prefetch_to_l2(const void* at) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(at));
 }
 
 template <typename T>

@@ -69,7 +69,7 @@ class Slots {
     for (int k = first; k < min(first + pieces, tile.pieces); ++k, tile.advance(cursor)) {
 #pragma unroll
       for (int input = 0; input < kInputs; ++input) {
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(source(input, tile.offset(cursor))));
+        prefetch_to_l2(source(input, tile.offset(cursor)));
       }
     }
   }

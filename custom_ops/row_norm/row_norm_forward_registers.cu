@@ -70,10 +70,6 @@ struct Runs {
   }
 };
 
-__device__ __forceinline__ void prefetch_to_l2(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
-
 // The same vector, but the compiler cannot know that. Otherwise it keeps a vector widened between
 // two uses, in twice the registers.
 template <typename T, int N>

@@ -1,9 +1,13 @@
-// 16-byte accesses to global memory that tell L2 whether the data will be wanted again.
+// Hints to L2: a prefetch, and 16-byte accesses that say whether the data will be wanted again.
 #pragma once
 
 #include "common/cuda/vector.cuh"
 
 namespace paddle_ops {
+
+__device__ __forceinline__ void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
 
 struct CachePolicy {
   uint64_t bits;
