@@ -48,7 +48,7 @@ class Figure:
 
     @property
     def loses(self) -> bool:
-        return round(self.ratio, 2) < LEVEL
+        return self.ratio < LEVEL
 
 
 def load(place: str) -> tuple[dict[str, dict[str, Any]], list[Figure]]:

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from . import charts
-from .figures import FAMILIES, OURS, PROJECT, Figure, load
+from .figures import FAMILIES, LEVEL, OURS, PROJECT, Figure, load
 
 PAGES = ("README.md", "docs/performance.md", "docs/performance-cases.md")
 
@@ -21,21 +21,26 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
+def _against(value: float, goal: float, digits: int, kind: str) -> str:
+    """Format a figure. One that misses its goal is bold, with the digits that show it."""
+    if value >= goal:
+        return f"{value:.{digits}{kind}}"
+    while f"{value:.{digits}{kind}}" == f"{goal:.{digits}{kind}}":
+        digits += 1
+    return f"**{value:.{digits}{kind}}**"
+
+
 def _versus(figure: Figure) -> list[str]:
     if not figure.best_peer:
         return ["", ""]
     us, name = figure.best_peer
-    ratio = f"{figure.ratio:.2f}×"
-    return [f"{us:.1f} {name}", f"**{ratio}**" if figure.loses else ratio]
+    return [f"{us:.1f} {name}", _against(figure.ratio, LEVEL, 2, "f") + "×"]
 
 
 def _gpu_table(figures: Sequence[Figure]) -> str:
     def efficiency(figure: Figure) -> str:
-        share = f"{figure.efficiency:.0%}"
-        if figure.target is None:
-            return share
-        missed = round(figure.efficiency, 2) < figure.target
-        return f"{f'**{share}**' if missed else share} ({figure.target:.0%})"
+        share = _against(figure.efficiency, figure.target or 0, 0, "%")
+        return f"{share} ({figure.target:.0%})" if figure.target else share
 
     header = ["case", "µs", "of the floor (target)", "best peer, µs", "ratio"]
     rows = [[f.title, f"{f.us:.1f}", efficiency(f), *_versus(f)] for f in figures]

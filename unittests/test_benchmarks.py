@@ -15,6 +15,7 @@ import paddle
 from benchmarks import report
 from benchmarks.__main__ import main
 from benchmarks.cases import row_norm
+from benchmarks.figures import Figure
 from paddle_ops._extension.cache import FAMILIES
 
 
@@ -62,6 +63,17 @@ class Harness(unittest.TestCase):
 
 
 class Report(unittest.TestCase):
+    def test_a_near_miss_is_not_rounded_up_to_its_goal(self):
+        def row(floor, peer):
+            times = {"paddle_ops": [100.0], "torch": [peer]}
+            case = {"name": "x", "us": times, "floor_us": [floor], "target": [0.94]}
+            return report._gpu_table([Figure("row_norm", case, 0)]).splitlines()[-1]
+
+        self.assertEqual(
+            row(93.6, 96.8), "| x | 100.0 | **93.6%** (94%) | 96.8 torch | **0.968**× |"
+        )
+        self.assertEqual(row(94.2, 97.1), "| x | 100.0 | 94% (94%) | 97.1 torch | 0.97× |")
+
     def test_the_docs_show_the_committed_results(self):
         self.assertEqual(sorted(report.FAMILIES), sorted(FAMILIES))
         tables = report.tables()
