@@ -186,7 +186,10 @@ def gpu_cases() -> Iterator[Case]:
     yield alone((8, 4096, 2561), "options")
     yield alone((4, 4096, 2560), "options", dtype="float32")
     yield alone((4, 4096, 2560), "options", taps=6)
-    for branches in (2, 3, 8):
+    yield alone((4, 4096, 2560), "options", taps=8)
+    yield alone((16, 4096, 641), "options")
+    yield alone((8, 1024, 3073), "options")
+    for branches in (2, 3, 6, 8):
         yield alone((1, 16384 // branches, branches, 2560), "sweep", dilation=3)
     yield alone((2, 4096, 4, 1536), "sweep")
     for width in (256, 1024, 3072, 4096, 5120, 8192):
