@@ -78,21 +78,22 @@ class AgainstFloat64(OperatorTest):
     def check_channels(self, drawn, picked, places):
         """x serves as dy too."""
 
-        def run(function, x, weight, bias):
-            y = function(x, weight, bias, activation="silu", dilation=drawn["dilation"])
+        def run(function, place, x, weight, bias):
+            options = {name: drawn.get(name) for name in ("seq_idx", "activation", "dilation")}
+            y = function(x, weight, bias, **materialise(options, place))
             return [y, *paddle.grad(y, [x, weight, bias], x.detach())]
 
         x, weight, bias = (drawn[name] for name in ("x", "weight", "bias"))
         with default_place("cpu"):
             few = (x.values[:, picked], weight.values[picked], bias.values[picked])
             exact = [to_tensor(values, "float64", "cpu", gradient=True) for values in few]
-            expected = [to_numpy(t) for t in run(reference.causal_conv1d_fn, *exact)]
+            expected = [to_numpy(t) for t in run(reference.causal_conv1d_fn, "cpu", *exact)]
         for place, order in itertools.product(places, ([0, 1, 2], [0, 2, 1])):
             with default_place(place):
                 given = materialise({"weight": weight, "bias": bias}, place)
                 view = to_tensor(x.values.transpose(order), x.dtype, place).transpose(order)
                 view.stop_gradient = False
-                for actual, wanted in zip(run(F.causal_conv1d_fn, view, **given), expected):
+                for actual, wanted in zip(run(F.causal_conv1d_fn, place, view, **given), expected):
                     stored = actual.numpy().take(picked, axis=int(actual.ndim == 3))
                     self.assert_close(paddle.to_tensor(stored), wanted)
 
@@ -171,6 +172,45 @@ class AgainstFloat64(OperatorTest):
         drawn = fn_arguments((11, 4128, 151), Draw("float16"), dilation=3)
         self.check_channels(drawn, [0, 255, 4127], PLACES[-1:])
 
+    def test_rows_that_suit_a_block_each(self):
+        """The block is full, partly idle, as large as can be, and a lone warp."""
+        for shape, dtype, options in (
+            ((2, 257, 4096), "float16", {"parameter_dtype": "float32"}),
+            ((3, 257, 2920), "bfloat16", {"width": 3, "packed": True}),
+            ((1, 257, 8192), "float16", {"width": 2, "activation": None}),
+            ((4, 4099, 1024), "float16", {}),
+        ):
+            drawn = fn_arguments(shape, Draw(dtype), **options)
+            self.check_channels(drawn, [0, 1, 130, shape[1] - 1], PLACES[-1:])
+        drawn = fn_arguments((2, 513, 2048), Draw("float16"), states=True)
+        for x in (drawn["x"], dataclasses.replace(drawn["x"], gradient=False)):
+            self.assert_matches_reference(
+                "causal_conv1d_fn", drawn | {"x": x}, PLACES[-1], summing(4096), "aligned slice"
+            )
+
+    def test_slabs_of_short_rows(self):
+        """Lines of unequal length, one or several warps to a row, and padded rows."""
+        for place, (length, width, dilation) in itertools.product(
+            PLACES, ((8, 5, 8), (33, 8, 3), (32, 7, 2), (37, 9, 2), (47, 16, 3), (48, 13, 2))
+        ):
+            options = {"width": width, "dilation": dilation}
+            self.check((3, 40, length), "float16", place, **options)
+            self.check((1, 8, length), "bfloat16", place, activation=None, bias=False, **options)
+            self.check((2, 32, length), "float16", place, "offset", states=True, **options)
+
+    def test_slabs_on_a_full_card(self):
+        """In the longest batches a block takes several rows, and the last group is not full."""
+        for shape, dtype, width, dilation in (
+            ((67, 4104, 33), "float16", 4, 3),
+            ((29, 4104, 151), "float16", 16, 1),
+            ((17, 4104, 33), "bfloat16", 3, 1),
+            ((8, 4104, 64), "float16", 2, 2),
+            ((8, 4104, 77), "bfloat16", 7, 1),
+            ((1, 4104, 640), "float16", 11, 5),
+        ):
+            drawn = fn_arguments(shape, Draw(dtype), width=width, dilation=dilation)
+            self.check_channels(drawn, [0, 31, 32, 4096, 4103], PLACES[-1:])
+
     def test_wide_filters_and_long_reaches(self):
         for place, data_format, states in itertools.product(PLACES, FORMATS, (False, True)):
             for width, dilation in ((40, 1), (96, 1), (97, 2), (4, 128), (3, 700), (2, 5000)):
@@ -222,8 +262,9 @@ class AgainstFloat64(OperatorTest):
 
     def test_every_subset_of_gradients_with_many_taps(self):
         names = ("x", "weight", "bias")
-        for place, data_format in itertools.product(PLACES, FORMATS):
-            drawn = fn_arguments((2, 32, 40), Draw("float16"), data_format=data_format, width=12)
+        for place, data_format, dilation in itertools.product(PLACES, FORMATS, (1, 2)):
+            options = {"data_format": data_format, "width": 12, "dilation": dilation}
+            drawn = fn_arguments((2, 32, 40), Draw("float16"), **options)
             for wanted in itertools.product((False, True), repeat=3):
                 frozen = {n: Sample(drawn[n].values, "float16", w) for n, w in zip(names, wanted)}
                 self.assert_matches_reference(

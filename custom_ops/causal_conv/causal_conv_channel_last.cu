@@ -271,7 +271,12 @@ Plan plan_runs(const Gpu& gpu, const ConvArgs& args, int longest, int blocks_per
   const int64_t phases = std::min(args.dilation, args.length), lines = args.batch * phases;
   const int64_t in_phase = ceil_div(args.length, args.dilation);
   const int64_t fewest = channel_blocks * ceil_div(lines * ceil_div(in_phase, longest), per_block);
-  const int64_t per_line = round_up(fewest, resident) / channel_blocks * per_block / lines;
+  int64_t per_line = round_up(fewest, resident) / channel_blocks * per_block / lines;
+  // With very many lines, the last of a few waves can still be under half full.
+  const int64_t blocks = channel_blocks * ceil_div(lines * per_line, per_block);
+  const int64_t half_waves = ceil_div(2 * blocks, resident);
+  const bool worth_halving = args.width <= kFewLags && in_phase >= 128 * per_line;
+  if (worth_halving && half_waves % 2 == 1 && half_waves < 8) per_line *= 2;
   // Whole rounds of loads. Half a forward one pays only while some SMs would get no block.
   const int64_t blocks_of_8 = channel_blocks * ceil_div(lines * ceil_div(in_phase, 8), per_block);
   const int tokens = round_up(ceil_div(in_phase, per_line),

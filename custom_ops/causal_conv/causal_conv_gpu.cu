@@ -57,12 +57,13 @@ struct Kernels {
 };
 
 constexpr Kernels kRows{rows_forward, rows_backward}, kTiles{tiles_forward, tiles_backward},
+    kWholeRows{rows_forward, whole_rows_backward}, kSlabs{slabs_forward, slabs_backward},
     kShort{short_forward, short_backward},
     kChannelLast{channel_last_forward, channel_last_backward}, kWide{wide_forward, wide_backward},
     kColumns{columns_forward, columns_backward}, kSmall{small_forward, small_backward};
 
 // Null stands for the general kernels. `other` is dy, or x again.
-const Kernels* choose(const ConvArgs& args, const Signal& other, bool linked) {
+const Kernels* choose(const ConvArgs& args, const Signal& other, bool linked, bool backward) {
   // The fast kernels number their pieces, runs and tokens in 31 bits.
   constexpr int64_t kMostItems = 1 << 30;
   const int64_t rows = args.batch * args.channels;
@@ -74,7 +75,10 @@ const Kernels* choose(const ConvArgs& args, const Signal& other, bool linked) {
     if (args.width <= kWidestColumn && !linked) return &kColumns;
   }
   if (std::max(rows * ceil_div(args.length, 32), args.length) > kMostItems) return nullptr;
-  if (!args.channel_last && rows_take(args, other, linked)) return &kRows;
+  if (!args.channel_last && !linked && slabs_take(args, other, backward)) return &kSlabs;
+  if (!args.channel_last && rows_take(args, other, linked)) {
+    return whole_rows_take(args) ? &kWholeRows : &kRows;
+  }
   if (!args.channel_last && !linked && short_takes(args)) return &kShort;
   return tiles_take(args, linked) ? &kTiles : nullptr;
 }
@@ -102,7 +106,7 @@ TileLinks make_tile_links(const Gpu& gpu, const ConvArgs& args, int64_t head) {
 
 void conv_forward_gpu(const Gpu& gpu, const ConvArgs& args) {
   const bool linked = needs_links(args, 0);
-  const Kernels* fast = args.y ? choose(args, args.x, linked) : nullptr;
+  const Kernels* fast = args.y ? choose(args, args.x, linked, false) : nullptr;
   if (fast && !linked && small_forward_takes(args)) fast = &kSmall;
   if (fast) {
     fast->forward(gpu, args);
@@ -115,7 +119,7 @@ void conv_forward_gpu(const Gpu& gpu, const ConvArgs& args) {
 void conv_backward_gpu(const Gpu& gpu, const ConvArgs& args, const ConvGradients& grads) {
   const bool has_ends = args.initial_states || grads.dfinal_states;
   const bool linked = needs_links(args, head_length(args));
-  const Kernels* fast = choose(args, grads.dy, linked);
+  const Kernels* fast = choose(args, grads.dy, linked, true);
   if (fast && !linked && small_backward_takes(args, grads.dy)) fast = &kSmall;
   if (!fast || (has_ends && args.width > kMostLags)) return general_backward(gpu, args, grads);
   const Partials partials = fast->backward(gpu, args, grads);

@@ -208,12 +208,21 @@ Pieces cut_rows(const ConvArgs& args, int lanes, int steps, int group_rows) {
   return Pieces::of(args, per_row, span, group_rows);
 }
 
-// Short rows get fewer lanes, so that each lane still has all its loads in flight.
+// Short rows get fewer lanes, so that each lane still has all its loads in flight. The widest
+// filters can spare no idle lanes at the end of a longer row, so there the teams are small.
 Plan plan_forward(const Gpu& gpu, const ConvArgs& args) {
   const int steps = steps_for(gpu, args, forward_in_flight(lags_for(args)));
-  const int lanes = std::min<int64_t>(ceil_div(vectors_per_row(args), steps), kWarpSize);
+  const int64_t needed = ceil_div(vectors_per_row(args), steps);
+  const int lanes = needed <= kWarpSize ? needed : (lags_for(args) == kWideLags ? 4 : kWarpSize);
   const Pieces pieces = cut_rows(args, lanes, steps, 1);
   return {pieces, pieces.launch(lanes, kThreads)};
+}
+
+// Whether so many lanes would idle at a row's end that half the team does better. The widest
+// filters are bound by instructions, and feel it sooner.
+bool idles(const ConvArgs& args, int lanes) {
+  const int64_t vectors = vectors_per_row(args), idle = round_up(vectors, lanes) - vectors;
+  return idle * (lags_for(args) == kWideLags ? 16 : 5) > vectors;
 }
 
 // For the shuffles, a team here is a power of two. Fewer steps repay a piece's sums too little, and
@@ -223,8 +232,7 @@ Plan plan_backward(const Gpu& gpu, const ConvArgs& args) {
   const int steps = steps_for(gpu, args, args.width > kFewLags ? 24 : 8);
   const int in_flight = backward_in_flight(lags_for(args));
   int lanes = lanes_for(ceil_div(vectors, std::min(steps, in_flight)), kWarpSize);
-  // Halve the team while more than a sixth of it would idle.
-  while (lanes > 4 && 5 * round_up(vectors, lanes) > 6 * vectors && steps > in_flight) lanes /= 2;
+  while (lanes > 4 && idles(args, lanes) && steps > in_flight) lanes /= 2;
   const int64_t wanted = can_group(args) ? lanes * steps / vectors : 1;
   const int rows = rows_per_group(args, wanted, busy_threads(gpu) / lanes);
   const Pieces pieces = cut_rows(args, lanes, steps, rows);
@@ -250,7 +258,8 @@ std::optional<Plan> plan_whole_channels(const Gpu& gpu, const ConvArgs& args) {
   const int64_t waves = ceil_div(args.channels * teams * lanes, resident);
   const int most_steps = !fills_card ? 4 : (waves > 1 && waves <= 4 ? 8 : 16);
   if (rows * steps > most_steps || (rows > 1 && !can_group(args)) ||
-      (fills_card && args.batch * lanes < kWarpSize)) {
+      (fills_card && args.batch * lanes < kWarpSize) ||
+      (lags == kWideLags && waves > 4 && idles(args, lanes))) {
     return std::nullopt;
   }
   Pieces pieces = Pieces::of(args, 1, steps * lanes * vector_length(args), rows);

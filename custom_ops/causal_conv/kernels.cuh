@@ -237,6 +237,16 @@ bool rows_take(const ConvArgs& args, const Signal& other, bool linked);
 void rows_forward(const Gpu& gpu, const ConvArgs& args);
 Partials rows_backward(const Gpu& gpu, const ConvArgs& args, const ConvGradients& grads);
 
+// Of those calls, the ones whose rows suit a block each.
+bool whole_rows_take(const ConvArgs& args);
+Partials whole_rows_backward(const Gpu& gpu, const ConvArgs& args, const ConvGradients& grads);
+
+// Short rows of 16-bit elements that follow each other in memory, and are dilated or not whole
+// vectors; no links, at most kWideLags taps.
+bool slabs_take(const ConvArgs& args, const Signal& other, bool backward);
+void slabs_forward(const Gpu& gpu, const ConvArgs& args);
+Partials slabs_backward(const Gpu& gpu, const ConvArgs& args, const ConvGradients& grads);
+
 // Time is contiguous, in short rows; any alignment and dilation, no links, at most kFewLags taps.
 bool short_takes(const ConvArgs& args);
 void short_forward(const Gpu& gpu, const ConvArgs& args);
