@@ -1,6 +1,7 @@
 // The warpgroups of the persistent kernel that multiply and store.
 #pragma once
 
+#include "common/cuda/straight_code.cuh"
 #include "grouped_gemm/wgmma_pipeline.cuh"
 
 #if PADDLE_OPS_HOPPER_CODE
@@ -66,14 +67,6 @@ struct DeferredResult {
     if (is_last) wait_for_panel_stores();
   }
 };
-
-// The compiler would branch, and work out the address anew behind each branch.
-__device__ __forceinline__ void store_if(bool wanted, float* to, float value) {
-  asm volatile(
-      "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.f32 [%1], %2; }" ::"r"(int{wanted}),
-      "l"(to), "f"(value)
-      : "memory");
-}
 
 // What sets the kernel for aligned rows apart.
 template <typename T, Form kForm>
@@ -183,8 +176,10 @@ struct Consumer {
     for (int i = 0; i < 64; ++i) {
       const int row = i / 2 * 8 + i % 2, first = i / 2 * 4 + i % 2;
       if (row % kPanelSide == 0 && row >= tile.rows) return;
-      store_if(row < rows[0], out, sums[first]);
-      store_if(row < rows[1], out + 8, sums[first + 2]);
+      // Adding zero makes a copy. If the sums' own registers are read as words, ptxas serialises
+      // every wgmma of the kernel, which costs 10 to 27%.
+      store_if(row < rows[0], out, Floats<1>{sums[first] + 0.f});
+      store_if(row < rows[1], out + 8, Floats<1>{sums[first + 2] + 0.f});
       out += (i % 2 ? 7 : 1) * int64_t{plan.n};
     }
   }

@@ -35,7 +35,7 @@ struct RowClasses {
 
 struct RealigningPlan : WgmmaPlan {
   RowClasses lhs_rows, rhs_rows;
-  void* rounded_out;  // null if out is float32
+  void* rounded_out;  // unused if out is float32
 };
 
 #if PADDLE_OPS_HOPPER_CODE
