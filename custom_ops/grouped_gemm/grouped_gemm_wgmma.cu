@@ -18,15 +18,43 @@ namespace {
 
 constexpr int kWarpgroups = 1 + kConsumers;
 
+// The first rows of an operand. Blocks ask for them at once, so that the memory works during the
+// microsecond in which they read the sizes and set up. Any tile may need them, or none.
+struct FirstRows {
+  const char* data;
+  int bytes;
+
+  // None if there are gaps between the rows.
+  FirstRows(const Matrices& matrix, int64_t rows, int64_t columns)
+      : data(matrix.as<char>()),
+        bytes(matrix.row_stride == columns ? std::min<int64_t>(2 * rows * columns, 1 << 30) : 0) {}
+
+#if PADDLE_OPS_HOPPER_CODE
+  __device__ __forceinline__ void prefetch() const {
+    constexpr int kBytesForBlock = 24 << 10;
+    const int before = blockIdx.x * kBytesForBlock;
+    if (before < bytes) prefetch_bytes(data + before, min(bytes - before, kBytesForBlock));
+  }
+#endif
+};
+
+struct AlignedPlan : WgmmaPlan {
+  FirstRows first_lhs, first_rhs;  // the second only with a transposed lhs
+};
+
 template <typename T, Form kForm>
 __global__ void __launch_bounds__(kWarpgroups* kWarpgroupSize, 1)
-    wgmma_kernel(const __grid_constant__ WgmmaPlan plan) {
+    wgmma_kernel(const __grid_constant__ AlignedPlan plan) {
 #if PADDLE_OPS_HOPPER_CODE
   extern __shared__ __align__(kPanelAlignment) char memory[];
   WgmmaShared& shared = *reinterpret_cast<WgmmaShared*>(memory);
   const int warp = same_in_warp(threadIdx.x / kWarpSize), rank = blockIdx.x & (plan.cluster - 1);
   const bool schedules = warp == 0 && rank == 0, loads = warp == 1;
 
+  if (warp == 5 && elected()) {
+    plan.first_lhs.prefetch();
+    if (kForm == Form::kTransposedLhs) plan.first_rhs.prefetch();
+  }
   Scheduler scheduler(plan);
   if (loads && elected()) shared.init_ring(plan.cluster, 1);
   if (warp == 3 && elected()) shared.init_queue();
@@ -120,7 +148,11 @@ bool suits_wgmma(const GroupedGemm& gemm, const Gpu& gpu) {
 }
 
 void grouped_gemm_wgmma(const GroupedGemm& gemm, const Gpu& gpu) {
-  WgmmaPlan plan = plan_wgmma(gemm, gpu, row_step_of(gemm.form));
+  // Where the groups' matrices outweigh the rows, a prefetch costs up to 3% and gains nothing.
+  const int64_t m = gemm.groups.rows >= gemm.groups.count * gemm.n ? gemm.groups.rows : 0;
+  AlignedPlan plan{plan_wgmma(gemm, gpu, row_step_of(gemm.form)),
+                   {gemm.lhs, m, gemm.k},
+                   {gemm.rhs, gemm.form == Form::kTransposedLhs ? m : 0, gemm.n}};
   dispatch_form(gemm.form, [&](auto form) {
     constexpr Form kForm = decltype(form)::value;
     const auto kernel = gemm.lhs.dtype == DType::kFloat16 ? wgmma_kernel<Half, kForm>

@@ -72,6 +72,11 @@ __device__ __forceinline__ void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
+// Into L2. The address and the bytes are multiples of 16.
+__device__ __forceinline__ void prefetch_bytes(const void* from, uint32_t bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+}
+
 __device__ __forceinline__ void load_panel(uint32_t to, const CUtensorMap& map, PanelAt at,
                                            Barrier& barrier) {
   asm volatile(
