@@ -81,6 +81,7 @@ class Kernels(OperatorTest):
         for (shape, groups), dtype in itertools.product(calls, ["float32", "bfloat16"]):
             self.check("group_norm", shape, dtype, num_groups=groups, activation="silu")
         self.check("group_norm", (700, 1024), num_groups=16, mean=10_000)
+        self.check("group_norm", (2501, 640), "bfloat16", num_groups=32)
 
     def test_group_norm_with_no_spatial_axis_in_narrow_pieces(self):
         calls = [((300, 60), 3), ((300, 90), 9), ((40, 1028), 4), ((2500, 9), 1), ((7, 1030), 2)]
@@ -118,6 +119,46 @@ class Kernels(OperatorTest):
                 options = {"channel_last": True, "num_groups": groups, "activation": "silu"}
                 self.check(function, shape, "bfloat16", **options)
                 self.check(function, shape, mean=10_000, **options)
+
+    def test_ragged_rows_at_every_phase(self):
+        """Samples start inside a vector, and their last folded row is short."""
+        calls = [
+            ("instance_norm", (9, 3, 1001), 1),
+            ("batch_norm", (3, 67, 333), 1),
+            ("group_norm", (5, 258, 301), 6),
+            ("group_norm", (3, 505, 99), 1),  # one channel more than a strip takes
+            ("group_norm", (3, 1032, 49), 8),  # only the groups are ragged
+        ]
+        for path, (function, shape, groups) in itertools.product(PATHS, calls):
+            with path():
+                options = {"channel_last": True, "num_groups": groups}
+                self.check(function, shape, "float16", activation="silu", **options)
+                self.check(function, shape, mean=10_000, **options)
+
+    def test_large_samples_of_few_channels_are_folded_further(self):
+        options = {"channel_last": True, "parameter_dtype": "float32"}
+        self.check("instance_norm", (3, 3, 250_001), "float16", activation="silu", **options)
+        self.check("instance_norm", (3, 3, 125_001), mean=10_000, **options)
+
+    def test_wrapped_rows(self):
+        shapes = [(6, 515, 729), (4, 520, 1088), (1, 133, 16_411), (271, 8201, 1)]
+        for path, shape in zip(itertools.cycle(PATHS), shapes):
+            with path():
+                self.check("batch_norm", shape, "bfloat16", channel_last=True, activation="silu")
+                self.check("batch_norm", shape, channel_last=True, mean=10_000)
+        self.check("batch_norm", shapes[0], "float16", channel_last=True, training=False)
+        self.check("instance_norm", shapes[2], "float16", channel_last=True)
+
+    def test_an_infinity_stays_in_its_channel_of_ragged_rows(self):
+        for shape in [(3, 33, 5), (3, 33, 515), (1, 4301, 515)]:
+            values = np.random.default_rng(0).normal(size=shape)
+            clean = to_numpy(
+                F.instance_norm(to_tensor(values, "float16", "gpu"), data_format="NLC")
+            )
+            values[0, :, -1] = np.inf
+            y = to_numpy(F.instance_norm(to_tensor(values, "float16", "gpu"), data_format="NLC"))
+            clean[0, :, -1] = np.nan
+            np.testing.assert_array_equal(y, clean)
 
 
 @needs_gpu
@@ -165,7 +206,8 @@ class Sizes(OperatorTest):
                 self.check_repeated("batch_norm", (32, 72, 49), 128, **options)
 
     def test_ragged_rows_that_outgrow_shared_memory(self):
-        self.check_repeated("batch_norm", (3, 515, 33), 701, "bfloat16", channel_last=True)
+        for function in ("batch_norm", "instance_norm"):
+            self.check_repeated(function, (3, 515, 33), 701, "bfloat16", channel_last=True)
 
     def test_groups_larger_than_the_chip(self):
         for last in FORMATS:

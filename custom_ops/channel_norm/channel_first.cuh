@@ -14,7 +14,6 @@ class ChannelFirst {
   using Plan = ChannelFirstPlan;
   static constexpr int kVector = kVectorLength<T>, kChannels = 1;
   static constexpr int kMostThreads = 1024;
-  static constexpr bool kAligned = true;
 
   int pieces;
 

@@ -36,6 +36,7 @@ struct ChannelFirstPlan : Schedule {
     // Runs that do not start and end at multiples of 16 bytes are covered with aligned pieces, of
     // which the outer ones count only in part.
     ragged = spatial % job.vector != 0;
+    takes_hints = !ragged;
     const int64_t worst_phase = ragged ? job.vector - (spatial & -spatial) : 0;
     const int64_t covering = ceil_div(worst_phase + spatial, job.vector);
     const int64_t pieces = covering * shape.samples_per_set();

@@ -1,6 +1,7 @@
 // [samples, spatial, channels]. A thread stays in one 16-byte column of a strip of channels, and
-// takes every n-th row. Where rows are ragged, elements move singly, and a column is every n-th
-// channel so that a warp still moves adjacent ones.
+// takes every n-th row. Ragged rows, which do not start and end at multiples of 16 bytes, are
+// covered with aligned pieces. A thread's rows all start at the same phase, so it still keeps its
+// channels, and the outer columns count only in part.
 #pragma once
 
 #include "channel_norm/channel_last_plan.cuh"
@@ -16,7 +17,6 @@ class ChannelLast {
   using Plan = ChannelLastPlan;
   static constexpr int kVector = kVectorLength<T>, kChannels = kVector;
   static constexpr int kMostThreads = Plan::kLargeBlock;
-  static constexpr bool kAligned = !kRagged;
 
   int pieces;
 
@@ -27,24 +27,37 @@ class ChannelLast {
     part_ = member_ / plan.strips;
     const uint32_t span_start = team_ % plan.spans * plan.span;
     first_channel_ = span_start + member_ % plan.strips * plan.width.value;
-    width_ = min(plan.width.value, min(span_start + plan.span, plan.channels) - first_channel_);
-    column_ = position(threadIdx.x % plan.columns, 0);
+    width_ =
+        min(plan.width.value, min(span_start + plan.span, plan.wrapped_channels) - first_channel_);
     const uint32_t row = threadIdx.x / plan.columns;
-    start_ = set_ * plan.set_stride + (part_ * plan.block_rows + row) * plan.row_stride +
-             first_channel_ + column_;
-    pieces = row < plan.block_rows && column_ < width_ * plan.fold ? rows_of(row) : 0;
+    column_ = threadIdx.x % plan.columns * kVector - phase(row);
+    start_ = row_start(row) + column_;
+    pieces = row < block_rows() && column_ < width_ * plan.fold ? rows_of(row) : 0;
+    if (!kRagged) return;
+    // The last of a set's folded or wrapped rows may be short.
+    const auto first_of = [](int64_t count) { return (1u << min(count, int64_t{kVector})) - 1; };
+    const int64_t set_end = (set_ + 1) * plan.set_stride;
+    if (pieces > 0 && cursor(pieces - 1) >= set_end) --pieces;
+    if (pieces == 0) return;
+    mask_ = first_of(width_ * plan.fold - column_) & ~first_of(max(-column_, 0));
+    last_mask_ = mask_ & first_of(set_end - cursor(pieces - 1));
+    last_inside_ = set_end - kVector;
   }
 
   // A cursor is a piece's offset.
   __device__ __forceinline__ int64_t cursor(int k) const { return start_ + k * plan_->step; }
   __device__ __forceinline__ void advance(int64_t& at) const { at += plan_->step; }
   __device__ __forceinline__ int64_t offset(int64_t at) const { return at; }
-  __device__ __forceinline__ bool is_inner(int64_t) const { return !kRagged; }
-  __device__ __forceinline__ bool is_readable(int64_t) const { return true; }
-  __device__ __forceinline__ Piece piece(int64_t at) const {
-    if constexpr (!kRagged) return {at, 0, kVector};
-    const int columns = plan_->columns.value;
-    return {at, 0, int((width_ - column_ + columns - 1) / plan_->columns), columns};
+
+  __device__ __forceinline__ bool is_inner(int64_t at) const { return piece(at).mask == kWhole; }
+
+  // Whether all 16 bytes are inside the set.
+  __device__ __forceinline__ bool is_readable(int64_t at) const {
+    return !kRagged || at <= last_inside_;
+  }
+
+  __device__ __forceinline__ MaskedPiece piece(int64_t at) const {
+    return {at, !kRagged ? kWhole : is_readable(at) ? mask_ : last_mask_};
   }
 
   // Of the channel that this thread looks after.
@@ -55,9 +68,9 @@ class ChannelLast {
     // The sums are taken about a median. Each block takes other rows, so that an unlucky choice
     // spoils little.
     const uint32_t third = plan_->third_of_rows, row = part_ < third ? part_ : 0;
-    const T* x = pass.inputs[0].template as<T>() + set_ * plan_->set_stride + first_channel_;
+    const T* x = pass.inputs[0].template as<T>() + set_ * plan_->set_stride + own_channel();
     const auto sample = [&](int i) {
-      return load<1>(x + int64_t{row + i * third} * plan_->channels + threadIdx.x);
+      return load<1>(x + int64_t{row + i * third} * plan_->channels.value);
     };
     const Packed<T, 1> a = sample(0), b = sample(1), c = sample(2);
     typename Pass::State channel = pass.prepare(site());
@@ -74,19 +87,20 @@ class ChannelLast {
                             channel.bias - channel.mean_rest * channel.scale(), channel.slope,
                             channel.offset};
     float* table = reinterpret_cast<float*>(tables);
-    const int pitch = plan_->pitch.value;
+    const int pitch = spread(plan_->pitch.value);
     __syncthreads();
 #pragma unroll 1
     for (int c = threadIdx.x; threadIdx.x < width_ && c < width_ * plan_->fold; c += width_) {
 #pragma unroll
-      for (int field = 0; field < kFields; ++field) table[field * pitch + c] = fields[field];
+      for (int field = 0; field < kFields; ++field)
+        table[field * pitch + spread(c)] = fields[field];
     }
     __syncthreads();
     const auto field = [&](int at) {
       if (at >= kFields) return Floats<kVector>{};
-      const float* first = table + at * pitch + column_;
-      if (kRagged) return Floats<kVector>::from([&](int i) { return first[position(0, i)]; });
-      return widen(load<kVector>(first));
+      const float* row = table + at * pitch;
+      if (!kRagged) return widen(load<kVector>(row + column_));
+      return Floats<kVector>::from([&](int i) { return row[spread(max(column_ + i, 0))]; });
     };
     const Floats<kVector> mean = field(0), scale = field(1), bias = field(2), slope = field(3),
                           offset = field(4);
@@ -101,6 +115,14 @@ class ChannelLast {
                                        char* tables, const typename Pass::State& channel) const {
     Channel<float> own[kVector];
     share<Pass>(tables, channel, own);
+    // What lies past the set was copied as zeros. That adds nothing in backward, nor the mean here.
+    if (kRagged && Pass::kFindsMean && last_mask_ != mask_) {
+      T* x = slots.x_in(pieces - 1 - (plan_->batches - 1) * plan_->depth);
+#pragma unroll
+      for (int i = 0; i < kVector; ++i) {
+        if (!(last_mask_ & 1u << i)) x[i] = T(own[i].mean);
+      }
+    }
     Floats<2> sums[kVector] = {};
     for (int batch = plan_->batches - 1; batch >= 0; --batch) {
       Floats<2> of_batch[kVector] = {};
@@ -116,12 +138,18 @@ class ChannelLast {
     }
     const Floats<2> of_block = add_rows(sums, slots.memory(), tables);
 
+    if (wraps()) {
+      if (threadIdx.x >= width_) return {};
+      const uint32_t copy = (first_channel_ + threadIdx.x) / plan_->channels;
+      plan_->meeting.letter(0, own_channel(), copy)
+          .send(pass.total(channel, of_block, rows_of_x()));
+      return {};
+    }
+
     auto* of_channel = reinterpret_cast<Total*>(tables + plan_->channel_totals_at);
     auto* of_group = reinterpret_cast<Total*>(tables + plan_->group_totals_at);
     if (threadIdx.x < width_) {
-      const int rows = plan_->block_rows, extra = plan_->extra - part_ * rows;
-      const float count = (float(plan_->rounds) * rows + max(min(extra, rows), 0)) * plan_->fold;
-      const Total total = pass.total(channel, of_block, count);
+      const Total total = pass.total(channel, of_block, rows_of_x());
       const bool weighs = Pass::kWeighsChannels && !plan_->lone_channels;
       of_channel[threadIdx.x] = weighs ? pass.weigh(site(), part_, channel, total) : total;
     }
@@ -144,6 +172,12 @@ class ChannelLast {
   __device__ __forceinline__ void finish(const Pass& pass, char* tables,
                                          typename Pass::State& channel, Total) const {
     auto* of_group = reinterpret_cast<Total*>(tables + plan_->group_totals_at);
+    if (wraps()) {
+      plan_->meeting.merge(0, member_, of_group, of_group);
+      if (threadIdx.x >= width_) return;
+      const Letter& letter = plan_->meeting.merged_letter(0, own_channel());
+      return pass.finish(site(), channel, letter.receive<Total>());
+    }
     if (plan_->members.value > 1) {
       auto* of_team = reinterpret_cast<Total*>(tables + plan_->parts_at);
       __syncthreads();
@@ -155,9 +189,43 @@ class ChannelLast {
   }
 
  private:
-  // Of a column's element, in a row of the tile.
-  __device__ __forceinline__ int position(int column, int element) const {
-    return kRagged ? column + element * plan_->columns.value : column * kVector + element;
+  static constexpr uint32_t kWhole = (1 << kVector) - 1;
+
+  // Of the strip, in the first turn of one of the block's rows.
+  __device__ __forceinline__ int64_t row_start(uint32_t block_row) const {
+    return set_ * plan_->set_stride + (part_ * plan_->block_rows + block_row) * plan_->row_stride +
+           first_channel_;
+  }
+
+  __device__ __forceinline__ int phase(uint32_t block_row) const {
+    return kRagged ? uint32_t(row_start(block_row)) % kVector : 0;
+  }
+
+  __device__ __forceinline__ bool wraps() const { return kRagged && plan_->wrap > 1; }
+
+  __device__ __forceinline__ uint32_t own_channel() const {
+    const uint32_t place = first_channel_ + threadIdx.x;
+    return wraps() ? place % plan_->channels : place;
+  }
+
+  // A place in the table. Ragged columns read it a word at a time, and so need different banks.
+  __device__ __forceinline__ static uint32_t spread(uint32_t place) {
+    return kRagged ? place + place / kVector : place;
+  }
+
+  __device__ __forceinline__ int block_rows() const {
+    return kRagged ? min(plan_->block_rows, plan_->team_rows - part_ * plan_->block_rows)
+                   : plan_->block_rows;
+  }
+
+  // That the block has, before they are folded.
+  __device__ __forceinline__ float rows_of_x() const {
+    const int rows = block_rows(), extra = plan_->extra - part_ * plan_->block_rows;
+    const float whole = (float(plan_->rounds) * rows + max(min(extra, rows), 0)) * plan_->fold;
+    if (!kRagged || part_ != plan_->short_part) return whole;
+    if (!wraps()) return whole - plan_->missing_rows;
+    const uint32_t copy = (first_channel_ + threadIdx.x) / plan_->channels;
+    return whole - (copy + plan_->missing_rows >= plan_->wrap);
   }
 
   __device__ __forceinline__ int rows_of(int block_row) const {
@@ -165,10 +233,11 @@ class ChannelLast {
   }
 
   __device__ __forceinline__ Site site() const {
-    const uint32_t channel = first_channel_ + threadIdx.x;
+    const uint32_t channel = own_channel();
+    const bool first_copy = channel == first_channel_ + threadIdx.x;
     const uint32_t group = channel / plan_->group_channels;
     return {set_, plan_->lone_channels ? group : channel, set_ * plan_->groups + group,
-            part_ == 0 && channel % plan_->group_channels == 0};
+            part_ == 0 && first_copy && channel % plan_->group_channels == 0};
   }
 
   // Adds up the sums of the block's rows, and returns those of the channel that this thread looks
@@ -194,27 +263,47 @@ class ChannelLast {
     float2* parts = reinterpret_cast<float2*>(tables + plan_->parts_at);
     const int columns = plan_->columns.value, pitch = plan_->pitch.value;
     const int rows = plan_->block_rows, count = plan_->sum_parts.value;
+    const int used = width_ * plan_->fold;
+    const auto of_thread = [&](int row, uint32_t column, uint32_t element) {
+      const float4* slot = slots + element / 2 * blockDim.x + row * columns + column;
+      return reinterpret_cast<const float2*>(slot) + element % 2;
+    };
 #pragma unroll 1
     for (uint32_t i = threadIdx.x; i < count * pitch; i += blockDim.x) {
-      const uint32_t column = i / 2 % plan_->columns, pair = i / 2 / plan_->columns % kPairs;
-      const int part = i / plan_->pitch;
-      const float4* first = slots + pair * blockDim.x + part * columns + column;
-      const Floats<2> total =
-          add_every(reinterpret_cast<const float2*>(first) + i % 2,
-                    (rows - part + count - 1) / plan_->sum_parts, 2 * count * columns);
-      parts[part * pitch + position(column, 2 * pair + i % 2)] = {total[0], total[1]};
+      const uint32_t column = i / 2 % plan_->columns;
+      const uint32_t element = i / 2 / plan_->columns % kPairs * 2 + i % 2;
+      const int part = i / plan_->pitch, place = column * kVector + element;
+      Floats<2> total = {};
+      if constexpr (kRagged) {
+        if (place >= used) continue;
+#pragma unroll 4
+        for (int row = part; row < rows; row += count) {
+          const uint32_t shifted = place + phase(row);
+          const float2 own = *of_thread(row, shifted / kVector, shifted % kVector);
+          total += Floats<2>{own.x, own.y};
+        }
+      } else {
+        total = add_every(of_thread(part, column, element),
+                          (rows - part + count - 1) / plan_->sum_parts, 2 * count * columns);
+      }
+      parts[part * (kRagged ? used : pitch) + place] = {total[0], total[1]};
     }
     __syncthreads();
 #pragma unroll
     for (int pair = 0; pair < kPairs; ++pair) slots[pair * blockDim.x + threadIdx.x] = pieces[pair];
     if (threadIdx.x >= width_) return {};
-    return add_every(parts + threadIdx.x, count * plan_->fold, plan_->fold > 1 ? width_ : pitch);
+    return add_every(parts + threadIdx.x, count * plan_->fold,
+                     kRagged || plan_->fold > 1 ? width_ : pitch);
   }
 
   const Plan* plan_;
   uint32_t team_, member_, set_, part_, first_channel_;
-  int width_, column_;
+  int width_;
+  int column_;  // where the thread's pieces start in a row of the tile, which may be before it
   int64_t start_;
+  // If ragged: the elements that count in its pieces, and in one that starts past last_inside_.
+  uint32_t mask_ = 0, last_mask_ = 0;
+  int64_t last_inside_ = 0;
 };
 
 }  // namespace paddle_ops

@@ -141,8 +141,7 @@ void channel_norm_gpu(const ChannelNormBackward& args, const Gpu& gpu) {
   constexpr int kKeepsAlignment = 8;
   const int64_t slab =
       round_up(ceil_div(allowed_bytes, shape.channels * sizeof(GradientSums)), kKeepsAlignment);
-  const bool few_rows =
-      shape.sets() <= slab || FlatPlan::suits(shape, kPieceBytes / size_of(args.x.dtype));
+  const bool few_rows = shape.sets() <= slab || is_flat(shape, kPieceBytes / size_of(args.x.dtype));
   if (few_rows || !(args.dweight || args.dbias)) return differentiate(args, gpu);
 
   const int64_t slabs = ceil_div(shape.samples, slab);

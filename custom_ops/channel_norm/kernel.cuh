@@ -29,14 +29,15 @@ __device__ __forceinline__ void write_tile(const Pass& pass, const Slots<T, Pass
                  if (tile.is_inner(cursor)) {
                    store(output + tile.offset(cursor), results, last_use);
                  } else {
-                   store_piece<Tile>(output, tile.piece(cursor), results, last_use);
+                   store_piece(output, tile.piece(cursor), results, last_use);
                  }
                });
   }
 }
 
+// Told that one block is enough, ptxas makes backward with SiLU 5% faster, but forward slower.
 template <typename T, typename Tile, typename Pass>
-__global__ void __launch_bounds__(Tile::kMostThreads)
+__global__ void __launch_bounds__(Tile::kMostThreads, Pass::kInputs > 1 ? 1 : 0)
     channel_norm_kernel(const __grid_constant__ Pass pass,
                         const __grid_constant__ typename Tile::Plan plan) {
   // Copies to slots that straddle lines are up to 10% slower.
@@ -94,6 +95,7 @@ void launch_teams(void (*kernel)(Pass, Plan), const Pass& pass, Plan plan, const
   if (!job.sums) plan.steps = kApply;
   Teams& meeting = plan.meeting;
   if (job.sums) meeting.members = members;
+  if (!meeting.senders) meeting.senders = members;
   if (meeting.members == 1 || (gpu.hopper && members <= kLargestCluster)) {
     // With a block for each tile, the card balances the load: 6% faster than blocks that stay.
     shape.cluster = meeting.members;
@@ -113,7 +115,7 @@ void launch_teams(void (*kernel)(Pass, Plan), const Pass& pass, Plan plan, const
     plan.resident_tiles = shape.grid.x = at_once * members;
     // The fewer the teams, the more L2 must fetch to keep memory busy while one merges. That much
     // survives only if the rest is evicted first.
-    plan.hints = job.outgrows_l2() && !plan.ragged &&
+    plan.hints = job.outgrows_l2() && plan.takes_hints &&
                  (plan.batches > 1 || (at_once <= 8 && plan.whole_lines));
     plan.lookahead = plan.hints ? (job.inputs == 1 ? 8 : 3) : at_once == 1 ? 5 : 2;
   } else {

@@ -3,7 +3,6 @@
 
 #include "channel_norm/schedule.cuh"
 #include "common/cuda/cache_policy.cuh"
-#include "common/cuda/straight_code.cuh"
 
 namespace paddle_ops {
 
@@ -28,18 +27,24 @@ __device__ __forceinline__ float median(Piece piece, const Floats<kVector>& x) {
   return median(a, b, c);
 }
 
-template <typename Tile, typename T, int kVector>
-__device__ __forceinline__ void store_piece(T* to, Piece piece, const Packed<T, kVector>& packed,
+// Part of a vector, with a bit for each element that counts.
+struct MaskedPiece {
+  int64_t offset;
+  uint32_t mask;
+
+  __device__ bool has(int i) const { return mask & 1u << i; }
+  __device__ bool is_whole(int) const { return false; }
+};
+
+template <typename T, typename AnyPiece, int kVector>
+__device__ __forceinline__ void store_piece(T* to, AnyPiece piece, const Packed<T, kVector>& packed,
                                             CachePolicy policy) {
-  if (Tile::kAligned && piece.end - piece.begin == kVector) {
-    return store(to + piece.offset, packed, policy);
-  }
+  if (piece.is_whole(kVector)) return store(to + piece.offset, packed, policy);
   using Word = typename Packed<T, 1>::Word;
-  T* first = Tile::kAligned ? to + piece.offset : settled(to + piece.offset);
 #pragma unroll
   for (int i = 0; i < kVector; ++i) {
     const Word word = packed.words[i * sizeof(T) / 4] >> i * sizeof(T) % 4 * 8;
-    if (piece.has(i)) store(first + uint32_t(i * piece.stride), Packed<T, 1>{word});
+    if (piece.has(i)) store(to + piece.offset + i, Packed<T, 1>{word});
   }
 }
 

@@ -65,8 +65,7 @@ __global__ void __launch_bounds__(kMostRegisterThreads)
     each_piece([&](Piece piece, const Floats<kVector>& x, const Floats<kVector>& dy) {
       const auto results = Floats<kVector>::from(
           [&](int i) { return pass.result(activation, channel, x[i], dy[i]); });
-      store_piece<Tile>(pass.output.template as<T>(), piece, narrow<T>(results),
-                        CachePolicy(false));
+      store_piece(pass.output.template as<T>(), piece, narrow<T>(results), CachePolicy(false));
     });
   });
 }

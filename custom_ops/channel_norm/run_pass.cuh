@@ -3,7 +3,8 @@
 
 #include "channel_norm/channel_first.cuh"
 #include "channel_norm/channel_last.cuh"
-#include "channel_norm/flat_kernels.cuh"
+#include "channel_norm/flat_backward.cuh"
+#include "channel_norm/flat_forward.cuh"
 #include "channel_norm/kernel.cuh"
 #include "channel_norm/register_kernel.cuh"
 #include "channel_norm/small_kernels.cuh"
@@ -21,9 +22,13 @@ void run_pass(const ChannelShape& shape, DType dtype, bool sums, const Gpu& gpu,
   dispatch_float(dtype, [&](auto tag) {
     using T = typename decltype(tag)::type;
     const Job job{shape, kVectorLength<T>, Pass::kInputs, sizeof(typename Pass::Total), sums, gpu};
-    if (FlatPlan::suits(shape, job.vector)) {
-      const FlatPlan plan(job);
-      return launch_flat<T>(plan, make_pass(plan.parts), gpu);
+    if (is_flat(shape, job.vector)) {
+      if constexpr (Pass::kFindsMean) {
+        return launch_flat_forward<T>(job, make_pass(0));
+      } else {
+        const FlatBackwardPlan plan(job);
+        return launch_flat_backward<T>(plan, make_pass(plan.parts), gpu);
+      }
     }
     if (SmallPlan::suits(job)) {
       const SmallPlan plan(job);

@@ -14,13 +14,13 @@ constexpr int kPieceBytes = 16;
 constexpr int kLineBytes = 128;
 constexpr int kLargestCluster = 8;  // larger ones leave too many SMs unused
 
-// Elements [begin, end) of the vector at `offset`, which lie `stride` apart.
+// Elements [begin, end) of the vector at `offset`.
 struct Piece {
   int64_t offset;
   int begin, end;
-  int stride = 1;
 
   __device__ bool has(int i) const { return ((1u << end) - (1u << begin)) & 1u << i; }
+  __device__ bool is_whole(int vector) const { return end - begin == vector; }
 };
 
 // Where a channel's parameters and statistics are.
@@ -75,7 +75,8 @@ struct Schedule {
   bool looks_early = false;  // it asks before the sums
   uint32_t resident_tiles = 0;
   bool whole_lines = false;  // no line of memory is shared between teams
-  bool ragged = false;       // some pieces move element by element
+  bool ragged = false;       // some pieces count only in part
+  bool takes_hints = true;   // whether hints pay
   bool hints = false;        // L2 is told to evict first what will not be read again
   int parts = 1;             // rows of partial parameter gradients in a set
   int table_bytes = 0;       // shared memory for the layout's own use
@@ -96,6 +97,15 @@ inline int piece_length(int64_t run, int whole_vector) {
   return run % whole_vector == 0       ? whole_vector
          : 2 * run % whole_vector == 0 ? whole_vector / 2
                                        : 1;
+}
+
+// The flat kernels take group norm of [samples, channels], if a block has a thread for each piece
+// of a group.
+constexpr int kMostFlatThreads = 512;
+
+inline bool is_flat(const ChannelShape& x, int whole_vector) {
+  return !x.across_samples && x.spatial == 1 &&
+         x.group_channels / piece_length(x.group_channels, whole_vector) <= kMostFlatThreads;
 }
 
 template <typename T, typename F>

@@ -43,19 +43,14 @@ class Slots {
       const bool early = is_deep() && (refills || first == 0);
       early ? wait_for_copies<kInFlight>() : wait_for_copies<0>();
       end = !early ? depth_ : refills ? min(first + kChunk, depth_) : depth_ - kInFlight;
-      const auto each_piece = [&](auto applied) {
+      dispatch_activation(activation, [&](auto applied) {
 #pragma unroll 1
         for (uint32_t at = address(first), stop = address(max(min(end, filled), 0)); at < stop;
              at += kInputs * input_bytes(), tile.advance(cursor)) {
           const Floats<kVector> x = read(at);
           f(applied, cursor, x, kInputs > 1 ? read(at + input_bytes()) : x);
         }
-      };
-      if constexpr (Tile::kAligned) {
-        dispatch_activation(activation, each_piece);
-      } else {
-        each_piece(activation);  // moving single elements costs more than choosing
-      }
+      });
       if (refills) fill(next, next_cursor, first, end);
     }
   }
@@ -80,6 +75,8 @@ class Slots {
 
   __device__ __forceinline__ Floats<kVector> first_x() const { return read(address(0)); }
 
+  __device__ __forceinline__ T* x_in(int slot) const { return pointer(address(slot)); }
+
   // All the block's slots, as [slot, input, thread].
   __device__ __forceinline__ float4* memory() const { return reinterpret_cast<float4*>(memory_); }
 
@@ -94,7 +91,6 @@ class Slots {
   __device__ __forceinline__ void fill(Refill<Tile> next, Cursor& cursor, int first,
                                        int end) const {
     const int wanted = next.tile.pieces - next.batch * depth_;
-    if constexpr (!Tile::kAligned) return gather(next.tile, cursor, first, min(end, wanted));
     uint32_t at = address(first);
 #pragma unroll 1
     for (int slot = first; slot < end; ++slot, at += kInputs * input_bytes()) {
@@ -112,48 +108,15 @@ class Slots {
     }
   }
 
-  // Single elements pass through registers, two pieces at a time. Where there are too few pieces or
-  // elements, the last is read again, which takes a third of the instructions of leaving it out.
-  template <typename Tile, typename Cursor>
-  __device__ __forceinline__ void gather(const Tile& tile, Cursor& cursor, int first,
-                                         int end) const {
-    constexpr int kAtOnce = 2 / kInputs;
-#pragma unroll 1
-    for (int slot = first; slot < end; slot += kAtOnce) {
-      alignas(kPieceBytes) T values[kAtOnce][kInputs][kVector];
-#pragma unroll
-      for (int k = 0; k < kAtOnce; ++k) {
-        const Piece piece = tile.piece(cursor);
-#pragma unroll
-        for (int input = 0; input < kInputs; ++input) {
-          const T* from = settled(source(input, piece.offset));
-#pragma unroll
-          for (int i = 0; i < kVector; ++i) {
-            values[k][input][i] = from[uint32_t(min(i, piece.end - 1) * piece.stride)];
-          }
-        }
-        if (slot + k + 1 < end) tile.advance(cursor);
-      }
-#pragma unroll
-      for (int k = 0; k < kAtOnce; ++k) {
-        if (slot + k < end) write(address(slot + k), values[k]);
-      }
-    }
-    tile.advance(cursor);
-  }
-
-  __device__ __forceinline__ void copy_elements(uint32_t at, Piece piece) const {
+  template <typename AnyPiece>
+  __device__ __forceinline__ void copy_elements(uint32_t at, AnyPiece piece) const {
     alignas(kPieceBytes) T values[kInputs][kVector];
 #pragma unroll
     for (int input = 0; input < kInputs; ++input) {
 #pragma unroll
       for (int i = 0; i < kVector; ++i)
-        values[input][i] = i < piece.end ? source(input, piece.offset)[i] : T{};
+        values[input][i] = piece.has(i) ? source(input, piece.offset)[i] : T{};
     }
-    write(at, values);
-  }
-
-  __device__ __forceinline__ static void write(uint32_t at, const T (&values)[kInputs][kVector]) {
 #pragma unroll
     for (int input = 0; input < kInputs; ++input)
       store(pointer(at + input * input_bytes()), load<kVector>(values[input]));

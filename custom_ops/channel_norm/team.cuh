@@ -43,12 +43,13 @@ struct alignas(16) Letter {
 struct Teams {
   int members = 1;
   int groups = 1;
-  Letter* letters = nullptr;  // for each team [groups, members], then [groups] merged
+  int senders = 0;            // of totals of one group: the members, unless the plan says otherwise
+  Letter* letters = nullptr;  // for each team [groups, senders], then [groups] merged
   // Each member merges this many groups and passes them on, or if zero, merges all for itself.
   int relayed = 0;
 
   __host__ __device__ int64_t letters_of(int64_t teams) const {
-    return teams * groups * (members + 1);
+    return teams * groups * (senders + 1);
   }
 
   // Of the whole grid.
@@ -73,10 +74,22 @@ struct Teams {
   template <typename Total>
   __device__ __forceinline__ void collect(int team, int member, const Total* own,
                                           Total* merged) const {
+    merge(team, member, own, merged);
+    if (!relayed) return;
+    for (int i = threadIdx.x; i < groups; i += blockDim.x) {
+      merged[i] = merged_letter(team, i).receive<Total>();
+    }
+    __syncthreads();
+  }
+
+  // The same, but relayed totals are left in their letters.
+  template <typename Total>
+  __device__ __forceinline__ void merge(int team, int member, const Total* own,
+                                        Total* merged) const {
     if (!letters) wait_in_cluster();
     const int first = member * relayed;
     merge_lists<Total>(
-        relayed ? max(min(relayed, groups - first), 0) : groups, members,
+        relayed ? max(min(relayed, groups - first), 0) : groups, senders,
         [&](int i, int from) {
           return letters ? letter(team, first + i, from).receive<Total>()
                          : *in_member(own + i, from);
@@ -88,11 +101,6 @@ struct Teams {
 #if PADDLE_OPS_HOPPER_CODE
     if (!letters) arrive_at_cluster();
 #endif
-    if (!relayed) return;
-    for (int i = threadIdx.x; i < groups; i += blockDim.x) {
-      merged[i] = merged_letter(team, i).receive<Total>();
-    }
-    __syncthreads();
   }
 
   // A block of a cluster must outlive the others' reads of its shared memory.
@@ -100,15 +108,15 @@ struct Teams {
     if (members > 1 && !letters) wait_in_cluster();
   }
 
- private:
-  __device__ Letter& letter(int team, int group, int member) const {
-    return letters[letters_of(team) + group * members + member];
+  __device__ Letter& letter(int team, int group, int sender) const {
+    return letters[letters_of(team) + group * senders + sender];
   }
 
   __device__ Letter& merged_letter(int team, int group) const {
     return letter(team, groups, group);
   }
 
+ private:
   __device__ static void arrive_in_cluster() {
 #if PADDLE_OPS_HOPPER_CODE
     asm volatile("barrier.cluster.arrive;" ::: "memory");

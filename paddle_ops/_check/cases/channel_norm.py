@@ -65,6 +65,8 @@ CASES = [
         ("batch_norm", "few channels", (4, 16, 32, 32), {"parameter_dtype": "float32"}),
         ("batch_norm", "no spatial axis", (20, 12), {"parameter_dtype": "float32"}),
         ("batch_norm", "ragged rows", (3, 21, 5, 5), {"channel_last": True}),
+        ("instance_norm", "ragged rows", (3, 5, 3, 3), {"channel_last": True}),
+        ("group_norm", "ragged strips", (2, 515, 3, 3), {"channel_last": True, "num_groups": 5}),
         ("instance_norm", "far from zero", (2, 3, 30, 30), {"mean": 4}),
         ("group_norm", "samples in a cluster", (5, 16, 12, 12), {"num_groups": 2}),
         ("group_norm", "wide groups", (2, 80, 4, 4), {"num_groups": 2}),
