@@ -86,6 +86,10 @@ __global__ void __launch_bounds__(most_threads<T>(kTaps))
   const auto m_of = [&](unsigned step) {
     return Parked<N, kFromVToDy * sizeof(float)>{vs.slot(step)};
   };
+  // A whole warp's single elements coalesce well enough; those of a few lanes do not.
+  const auto write = [](const Output<T, kAligned>& to, T* spare, int token, const Vector& values) {
+    kLanes == kWarpSize ? to.write(token, values) : to.write_through(spare, token, values);
+  };
 
   Vector dz_m[kTaps] = {};
   if (sweeps) dw.write({});
@@ -174,8 +178,8 @@ __global__ void __launch_bounds__(most_threads<T>(kTaps))
         const Vector k = ks.template read<false>(step, token.index);
         const Vector cross_w = w.read() * slopes.cross;
         dw.write(dw.read() + h * k * slopes.cross);
-        dhs.write_through(hs.slot(step), token.index, cross_w * k - h * slopes.of_h);
-        dks.write_through(ks.slot(step), token.index, cross_w * h - k * slopes.of_k);
+        write(dhs, hs.slot(step), token.index, cross_w * k - h * slopes.of_h);
+        write(dks, ks.slot(step), token.index, cross_w * h - k * slopes.of_k);
       } else if (token.is_owned()) {
         dhs.write(token.index, Vector{}), dks.write(token.index, Vector{});
         dvs.write_zeros(token.index);

@@ -27,9 +27,7 @@ class SharedGradient {
 
   // It overwrites the thread's chunks of two rows, which lie kGap floats apart.
   __device__ void write(int token, const Floats<N>& dv, T* chunk) const {
-    if (kLanes == kWarpSize || (kAligned && branches_ == 1)) {
-      return output_.write_through(chunk, token, dv);
-    }
+    if (kLanes == kWarpSize || (kAligned && branches_ == 1)) return output_.write(token, dv);
     Parked<N, kGap * sizeof(float)>{chunk}.write(dv);
     __syncwarp();
     const float* first = reinterpret_cast<const float*>(chunk) + first_;
