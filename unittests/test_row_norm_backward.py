@@ -81,9 +81,11 @@ class AgainstFloat64(OperatorTest):
             self.assert_matches_reference(function, arguments(function, shape, Draw(dtype)), "gpu")
 
     def test_long_runs(self):
-        # These are paced by how much a block reads in a turn. float64 references of every row
-        # would take long, so rows repeat, with a period that no team's rows share.
-        for function, width, repeats in [("rms_norm", 3072, 64), ("layer_norm", 4096, 64)]:
+        # These are paced: by the clock, or at odd widths by how much a block reads in a turn.
+        # float64 references of every row would take long, so rows repeat, with a period that no
+        # team's rows share.
+        repeats = 64
+        for function, width in [("rms_norm", 4096), ("rms_norm", 3071), ("layer_norm", 4095)]:
             draw = Draw("float32")
             drawn, incoming = arguments(function, (17, width), draw), draw.normal((17, width))
             self.assert_matches_reference(function, drawn, "gpu")

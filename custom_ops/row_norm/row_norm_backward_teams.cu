@@ -29,7 +29,8 @@ struct Brief {
   RingSource<S> dsum;
   Rows weight, gate;
   float share, weight_offset;
-  Refill refill;
+  Refill refill;              // of unaligned rows
+  unsigned turn_nanoseconds;  // of aligned ones
   T* dx;
   S* dresidual;
   // A row for each part of each sample: float32, or with one part the gradients themselves.
@@ -116,6 +117,7 @@ __global__ void __launch_bounds__(kTeamBlockWarps* kWarpSize)
     commit_copies();
   };
 
+  Timetable timetable(kAligned ? args.turn_nanoseconds : 0);
   // gate·(weight + offset). It is read after the first row, so as not to queue behind them all.
   Floats<N> multiplier[kChunksPerWarp] = {};
 #pragma unroll 1
@@ -153,8 +155,9 @@ __global__ void __launch_bounds__(kTeamBlockWarps* kWarpSize)
 #pragma unroll
     for (int c = 0; c < kChunksPerWarp && adds; ++c) gradient.add(c, dsum.read(stage, c));
     __syncwarp();
-    if (args.refill == Refill::kOnArrival) wait_for_copies<0>();
-    if (args.refill != Refill::kAfterWriting) fetch(row + kRingStages * step, stage);
+    const Refill refill = kAligned ? timetable.next_refill() : args.refill;
+    if (refill == Refill::kOnArrival) wait_for_copies<0>();
+    if (refill != Refill::kAfterWriting) fetch(row + kRingStages * step, stage);
 
     exchange.collect(turn, gradient, args.share);
     Floats<N> dx[kChunksPerWarp];
@@ -166,7 +169,7 @@ __global__ void __launch_bounds__(kTeamBlockWarps* kWarpSize)
     };
     write(args.dx);
     write(args.dresidual);
-    if (args.refill == Refill::kAfterWriting) fetch(row + kRingStages * step, stage);
+    if (refill == Refill::kAfterWriting) fetch(row + kRingStages * step, stage);
   }
 
   __syncwarp();
@@ -249,6 +252,9 @@ struct Variant {
     int parts = std::clamp(room / blocks / samples, 1, ceil_div(rows, teams));
     const int turns = ceil_div(rows, teams * parts);
     parts = ceil_div(rows, teams * turns);  // so that all blocks end together
+    const int64_t written =
+        args.width * (sizeof(T) * bool(args.dx) + sizeof(S) * bool(args.dresidual));
+    const int64_t turn_bytes = (row_bytes + written) * teams * parts * samples;
 
     const auto parts_of = [&](const Buffer& gradient) {
       if (!gradient || parts == 1) return gradient;
@@ -267,6 +273,7 @@ struct Variant {
                             1.f / args.width,
                             float(args.weight_offset),
                             refill_for(teams * row_bytes / blocks, turns, gpu),
+                            Timetable::nanoseconds_a_turn(turn_bytes, turns, gpu),
                             args.dx.as<T>(),
                             args.dresidual.as<S>(),
                             parts_of(args.dweight),
