@@ -1,8 +1,8 @@
-// Backward for the rows that the other kernels leave: most narrow aligned ones, very wide ones, and
-// odd widths with modulation or a float32 sum. A block stays for many rows and copies the next ones
-// into a ring in shared memory while it works. Its threads keep Σ dy·n and Σ dy of their columns in
-// registers; a small second kernel adds the blocks' parts. A row too wide for one block is measured
-// by a kernel of its own, then handled in segments.
+// Backward for the rows that the other kernels leave: most narrow aligned ones, very wide ones, odd
+// widths with a float32 sum, and wide odd ones with modulation. A block stays for many rows and
+// copies the next ones into a ring in shared memory while it works. Its threads keep their columns
+// of Σ dy·n and Σ dy in registers; a small second kernel adds the blocks' parts. A row too wide for
+// one block is measured by a kernel of its own, then handled in segments.
 
 #include <algorithm>
 #include <numeric>

@@ -1,71 +1,128 @@
 // Backward for narrow rows that would leave the other kernels' lanes idle. Threads keep Σ dy·n and
 // Σ dy of their columns in registers. A block adds up its teams' sums, and a small second kernel
-// those of the blocks.
+// those of the blocks. With modulation for each token, there is nothing to add up.
 
 #include "row_norm/row_norm_backward_chunks.cuh"
-#include "row_norm/row_norm_tiles.cuh"
+#include "row_norm/row_norm_batch.cuh"
 
 namespace paddle_ops {
 namespace {
 
 using Statistics = RowStatistics<float>;
 
-constexpr int kTileBytes = 40 << 10;
 constexpr int kStatistics = sizeof(Statistics) / sizeof(float);
 
 template <typename T>
 struct Brief {
+  Tiling tiling;
   Tile<T> s, dy, dsum;
   Tile<float> statistics;
-  Tiling tiling;
-  Buffer weight;
+  Rows weight, gate;
   float share, weight_offset;
   T* dx;
   T* dresidual;
-  // A row for each block: float32, or with one block the gradients themselves.
-  Buffer dweight, dbias;
+  // A row for each block: float32, or with one to a sample the gradients themselves.
+  Buffer dweight, dbias, dgate;
+  Rows bias;
+  Tile<T> weights, biases, gates;  // for each token
 };
 
-template <typename T, bool kCenter>
+// Adds up the teams' Σ dy·n and Σ dy, from which every parameter's gradient follows. The stages
+// have room for both.
+template <bool kCenter, bool kMayGate, typename T, int kLanes, int kSpans>
+__device__ __forceinline__ void write_sums(const Brief<T>& args, float* shared,
+                                           const Spans<kLanes>& spans,
+                                           const Floats<kInSpan> (&dy_times_n)[kSpans],
+                                           const Floats<kInSpan> (&dy_sum)[kSpans]) {
+  const int width = args.tiling.width, second = blockDim.y * width;
+  __syncthreads();
+  spans.template for_each<1>([&](int span, int) {
+    float* const own = shared + threadIdx.y * width + spans.first();
+    spans.write(own, span, narrow<float>(dy_times_n[span]));
+    if (kCenter) spans.write(own + second, span, narrow<float>(dy_sum[span]));
+  });
+  __syncthreads();
+  const int64_t part = int64_t{blockIdx.x} * gridDim.y + blockIdx.y;
+#pragma unroll 1
+  for (int i = threadIdx.y * blockDim.x + threadIdx.x; i < width; i += blockDim.x * blockDim.y) {
+    float dweight = 0, dbias = 0;
+#pragma unroll 2
+    for (int at = i; at < second; at += width) {
+      dweight += shared[at];
+      if (kCenter) dbias += shared[at + second];
+    }
+    const auto write = [&](Buffer to, float value) {
+      if (to) store_element(to, part * width + i, value);
+    };
+    if (kMayGate && args.gate) {
+      const auto read = [&](const Rows& of) {
+        return widen(load<1>(of.row<T>(blockIdx.x) + i))[0];
+      };
+      const float weight = read(args.weight), bias = read(args.bias), gate = read(args.gate);
+      write(args.dgate, (weight + args.weight_offset) * dweight + bias * dbias);
+      dweight *= gate;
+      dbias *= gate;
+    }
+    write(args.dweight, dweight);
+    if (kCenter) write(args.dbias, dbias);
+  }
+}
+
+template <typename T, bool kCenter, int kLanes, bool kPerToken>
 __global__ void __launch_bounds__(kTileWarps* kWarpSize, 2)
     row_norm_backward_tiles_kernel(const __grid_constant__ Brief<T> args) {
   constexpr int kSums = kCenter ? 2 : 1;  // Σ g·n, then Σ g
-  using Sums = TeamSums<kSums>;
-  using Values = Spans::Values;
+  using Sums = TeamSums<kLanes, kSums>;
+  using Values = Floats<kInSpan>;
+  constexpr int kSpans = most_spans(kLanes);
+  constexpr bool kMayGate = kCenter && kLanes == kWarpSize;
   extern __shared__ __align__(16) char shared[];
   __shared__ typename Sums::Shared exchanged;
   Sums team(exchanged);
-  const Spans spans(args.tiling);
-  const int width = args.tiling.width;
-  Values weight[kMostSpans], dy_times_n[kMostSpans] = {}, dy_sum[kMostSpans] = {};
+  const Spans<kLanes> spans(args.tiling);
+  Values multiplier[kSpans];  // gate·(weight + offset)
+  Values dy_times_n[kSpans] = {}, dy_sum[kSpans] = {};
   const auto prepare = [&] {
-    spans.read_parameter<T>(weight, args.weight);
+    if (kPerToken) return;
+    Values gate[kSpans];
+    with_parameter_type<T>(args.weight.dtype, [&](auto tag) {
+      spans.read_parameter(multiplier, tag, args.weight);
+      if (kMayGate) spans.read_parameter(gate, tag, args.gate, 1);
+    });
 #pragma unroll
-    for (Values& values : weight) values += args.weight_offset;
+    for (int span = 0; span < kSpans; ++span) {
+      multiplier[span] += args.weight_offset;
+      if (kMayGate) multiplier[span] *= gate[span];
+    }
   };
   const auto fetch = [&](char* stage, int64_t row, int count) {
     args.s.fetch(stage, row, count);
     args.dy.fetch(stage, row, count);
-    args.dsum.fetch(stage, row, count);
     args.statistics.fetch(stage, row, count);
+    if (!kPerToken) return args.dsum.fetch(stage, row, count);
+    args.weights.fetch(stage, row, count);
+    args.biases.fetch(stage, row, count);
+    args.gates.fetch(stage, row, count);
   };
   args.tiling.for_each_tile(shared, fetch, prepare, [&](char* stage, int64_t row, int count) {
-    const T* const s = args.s.at(stage, row) + spans.first();
-    const T* const dy = args.dy.at(stage, row) + spans.first();
-    const T* const dsum = args.dsum.at(stage, row) + spans.first();
+    const auto reader = [&](const Tile<T>& tile) { return spans.reader(tile, stage, row); };
+    const auto s = reader(args.s), dy = reader(args.dy), dsum = reader(args.dsum);
+    const auto weights = reader(args.weights), biases = reader(args.biases),
+               gates = reader(args.gates);
     const auto* const saved = reinterpret_cast<const Statistics*>(args.statistics.at(stage, row));
-#pragma unroll 1
-    for (int first = threadIdx.y * kBatch; first < count; first += blockDim.y * kBatch) {
-      const int left = count - first;
-      const auto read = [&](const T* from, const Tile<T>& tile, int span, int r) {
-        return spans.read(from + (first + r) * tile.pitch(), span);
+    for_each_batch(count, [&](int first, int left) {
+      const auto weight = [&](int span, int r) {
+        return weights(span, first + r) + args.weight_offset;
+      };
+      const auto gated = [&](const Values& values, int span, int r) {
+        return values * (args.gates ? gates(span, first + r) : Values::filled(1));
       };
       Statistics statistics[kBatch];
 #pragma unroll
       for (int r = 0; r < kBatch; ++r) statistics[r] = saved[first + r];
       const auto normalised = [&](int span, int r) {
         const Statistics& row = statistics[r];
-        const Values values = read(s, args.s, span, r);
+        const Values values = s(span, first + r);
         return Values::from([&](int i) {
           return kCenter ? fmaf(values[i] - row.pivot, row.rstd, row.remainder)
                          : values[i] * row.rstd;
@@ -73,17 +130,18 @@ __global__ void __launch_bounds__(kTileWarps* kWarpSize, 2)
       };
 
       // With g the gradient of n, dx is rstd·(g − mean(g) − n·mean(g·n)).
-      Values dx[kMostSpans][kBatch];
+      Values dx[kSpans][kBatch];
       Floats<Sums::kTerms> terms = {};
       spans.for_each([&](int span, int r) {
         const Values n = spans.zero_outside(normalised(span, r), span);
-        const Values incoming = read(dy, args.dy, span, r);
+        const Values incoming = dy(span, first + r);
+        const Values factor = kPerToken ? gated(weight(span, r), span, r) : multiplier[span];
 #pragma unroll
         for (int i = 0; i < kInSpan; ++i) {
-          const float g = dx[span][r][i] = __fmul_rn(incoming[i], weight[span][i]);
+          const float g = dx[span][r][i] = __fmul_rn(incoming[i], factor[i]);
           terms[r * kSums] = fmaf(g, n[i], terms[r * kSums]);
           if (kCenter) terms[r * kSums + 1] += g;
-          if (r > 0 && r >= left) continue;
+          if (r >= left) continue;
           dy_times_n[span][i] += incoming[i] * n[i];
           if (kCenter) dy_sum[span][i] += incoming[i];
         }
@@ -99,75 +157,93 @@ __global__ void __launch_bounds__(kTileWarps* kWarpSize, 2)
           return __fmul_rn(kCenter ? uncentered + intercept[r] : uncentered, statistics[r].rstd);
         });
       });
-      if (args.dsum)
-        spans.for_each([&](int span, int r) { dx[span][r] += read(dsum, args.dsum, span, r); });
+      if (!kPerToken && args.dsum)
+        spans.for_each([&](int span, int r) { dx[span][r] += dsum(span, first + r); });
       const Results<T> results(args.tiling, shared, row + first, left);
       results.put(spans, [&](int span, int r) { return narrow<T>(dx[span][r]); });
       if (args.dx) results.write(args.dx);
-      if (args.dresidual) results.write(args.dresidual);
-    }
-  });
-
-  // The stages have room for a row of floats from each team.
-  const auto add_teams = [&](const Values(&own)[kMostSpans], Buffer to) {
-    if (!to) return;
-    float* const sums = reinterpret_cast<float*>(shared);
-    __syncthreads();
-    spans.for_each<1>([&](int span, int) {
-      spans.write(sums + threadIdx.y * width + spans.first(), span, narrow<float>(own[span]));
+      if constexpr (kPerToken) {
+        const auto write = [&](Buffer to, auto&& values) {
+          if (!to) return;
+          meet_team<kLanes>();
+          results.put(spans, [&](int span, int r) {
+            return narrow<T>(values(dy(span, first + r), span, r));
+          });
+          results.write(to.as<T>());
+        };
+        write(args.dbias, gated);
+        write(args.dweight, [&](const Values& incoming, int span, int r) {
+          return gated(incoming, span, r) * normalised(span, r);
+        });
+        write(args.dgate, [&](const Values& incoming, int span, int r) {
+          return incoming * (weight(span, r) * normalised(span, r) + biases(span, first + r));
+        });
+      } else if (args.dresidual) {
+        results.write(args.dresidual);
+      }
     });
-    __syncthreads();
-#pragma unroll 1
-    for (int i = threadIdx.y * blockDim.x + threadIdx.x; i < width; i += blockDim.x * blockDim.y) {
-      float total = 0;
-#pragma unroll 4
-      for (int y = 0; y < blockDim.y; ++y) total += sums[y * width + i];
-      store_element(to, blockIdx.x * width + i, total);
-    }
-  };
-  add_teams(dy_times_n, args.dweight);
-  if (kCenter) add_teams(dy_sum, args.dbias);
+  });
+  if (!kPerToken && (args.dweight || args.dbias || args.dgate))
+    write_sums<kCenter, kMayGate>(args, reinterpret_cast<float*>(shared), spans, dy_times_n,
+                                  dy_sum);
 }
 
-template <typename T, bool kCenter>
+template <typename T, bool kCenter, int kLanes, bool kPerToken>
 void launch_tiles(const RowNormBackward& args, const Gpu& gpu) {
-  const int width = args.width, inputs = args.dsum ? 3 : 2;
-  Tiling tiling(args, sizeof(T), inputs, kTileBytes, gpu);
-  const Tile<T> s(args.s, width, tiling, 0, inputs), dy(args.dy, width, tiling, 1, inputs),
-      dsum(args.dsum, width, tiling, 2, inputs);
+  const int width = args.width;
+  const int inputs = kPerToken ? 3 + bool(args.gate) + bool(args.dgate) : 2 + bool(args.dsum);
+  // The more work a tile takes, the larger it is best.
+  constexpr int kTileBytes = (kPerToken ? 52 : kCenter ? 40 : 30) << 10;
+  Tiling tiling(args, kLanes, sizeof(T), inputs, kTileBytes, gpu);
+  int placed = 0;
+  const auto tile = [&](const Rows& rows, bool wanted = true) {
+    return wanted && rows ? Tile<T>(rows, width, tiling, placed++, inputs) : Tile<T>();
+  };
+  const Tile<T> s = tile(args.s), dy = tile(args.dy), dsum = tile(args.dsum);
+  const Tile<T> weights = tile(args.weight, kPerToken), gates = tile(args.gate, kPerToken),
+                biases = tile(args.bias, kPerToken && args.dgate);
   const Rows saved{args.statistics, kStatistics, args.statistics.as<Statistics>() + args.rows};
   const Tile<float> statistics(saved, kStatistics, tiling, 0, kTileWarps);
 
-  const auto kernel = row_norm_backward_tiles_kernel<T, kCenter>;
+  const auto kernel = row_norm_backward_tiles_kernel<T, kCenter, kLanes, kPerToken>;
   Launch shape{1, tiling.block(), tiling.shared_bytes()};
-  const int turns = ceil_div(tiling.tiles(), resident_blocks(kernel, gpu, shape));
-  const int parts = ceil_div(tiling.tiles(), turns);  // so that all blocks end together
-  shape.grid = parts;
+  const int samples = tiling.samples, parts = tiling.parts(resident_blocks(kernel, gpu, shape));
+  shape.grid = dim3(samples, parts);
+  const bool in_parts = !kPerToken && parts > 1;
   const auto parts_of = [&](const Buffer& gradient) {
-    return !gradient || parts == 1 ? gradient : Buffer{gpu.scratch<float>(parts * width)};
+    return gradient && in_parts ? Buffer{gpu.scratch<float>(samples * parts * width)} : gradient;
   };
-  const Brief<T> brief{s,
+  const Brief<T> brief{tiling,
+                       s,
                        dy,
                        dsum,
                        statistics,
-                       tiling,
                        args.weight,
+                       args.gate,
                        1.f / width,
                        float(args.weight_offset),
                        args.dx.as<T>(),
                        args.dresidual.as<T>(),
                        parts_of(args.dweight),
-                       parts_of(args.dbias)};
+                       parts_of(args.dbias),
+                       parts_of(args.dgate),
+                       args.bias,
+                       weights,
+                       biases,
+                       gates};
   launch(kernel, gpu, shape, brief);
-  if (parts == 1) return;
-  sum_partials(gpu, {{brief.dweight.template as<float>(), args.dweight, width, parts},
-                     {brief.dbias.template as<float>(), args.dbias, width, parts}});
+  if (!in_parts) return;
+  const auto sum_of = [&](const Buffer& partials, const Buffer& gradient) {
+    return PartialSum{partials.as<float>(), gradient, width, parts, samples};
+  };
+  sum_partials(gpu, {sum_of(brief.dweight, args.dweight), sum_of(brief.dbias, args.dbias),
+                     sum_of(brief.dgate, args.dgate)});
 }
 
 }  // namespace
 
 bool suits_tiles(const RowNormBackward& args) {
-  if (args.modulated || args.s.dtype != args.dy.dtype || (args.dbias && !args.center)) return false;
+  if (args.s.dtype != args.dy.dtype || (args.dbias && !args.center)) return false;
   const int64_t bytes = args.width * size_of(args.dy.dtype);
   if (!has_aligned_inputs(args)) return is_narrow(bytes, kChunksPerWarp * kChunkBytes);
   // Other aligned rows are faster in the general kernel, or in teams.
@@ -175,9 +251,9 @@ bool suits_tiles(const RowNormBackward& args) {
 }
 
 void backward_by_tiles(const RowNormBackward& args, const Gpu& gpu) {
-  dispatch_float(args.dy.dtype, [&](auto tag) {
+  dispatch_tiles(args, args.dy.dtype, [&](auto tag, auto center, auto lanes, auto per_token) {
     using T = typename decltype(tag)::type;
-    args.center ? launch_tiles<T, true>(args, gpu) : launch_tiles<T, false>(args, gpu);
+    launch_tiles<T, center.value, lanes.value, per_token.value>(args, gpu);
   });
 }
 

@@ -1,63 +1,74 @@
 // Forward for narrow rows that are not aligned. Threads keep the parameters of their columns in
-// registers.
+// registers, unless each token has its own.
 
-#include "row_norm/row_norm_tiles.cuh"
+#include "row_norm/row_norm_batch.cuh"
 
 namespace paddle_ops {
 namespace {
 
 using Statistics = RowStatistics<float>;
 
-constexpr int kTileBytes = 20 << 10;
-
 template <typename T>
 struct Brief {
-  Tile<T> x, residual;
   Tiling tiling;
-  Buffer weight, bias;
+  Tile<T> x, residual;
+  Rows weight, bias, gate;
+  DType parameter_dtype;
   float share, epsilon, weight_offset;
   T* y;
   T* sum;
   Statistics* statistics;
+  Tile<T> weights, biases, gates;  // for each token
 };
 
-template <typename T, bool kCenter>
+template <typename T, bool kCenter, int kLanes, bool kPerToken>
 __global__ void __launch_bounds__(kTileWarps* kWarpSize, 2)
     row_norm_forward_tiles_kernel(const __grid_constant__ Brief<T> args) {
   constexpr int kSums = kCenter ? 2 : 1;  // Σ s², then Σ s
-  using Sums = TeamSums<kSums>;
-  using Values = Spans::Values;
+  using Sums = TeamSums<kLanes, kSums>;
+  using Values = Floats<kInSpan>;
+  constexpr int kSpans = most_spans(kLanes);
+  constexpr bool kMayGate = kCenter && kLanes == kWarpSize;
   extern __shared__ __align__(16) char shared[];
   __shared__ typename Sums::Shared exchanged;
   Sums team(exchanged);
-  const Spans spans(args.tiling);
-  Values weight[kMostSpans], bias[kMostSpans];
+  const Spans<kLanes> spans(args.tiling);
+  Values weight[kSpans], bias[kSpans];  // both times the gate
   const auto prepare = [&] {
-    spans.read_parameter<T>(weight, args.weight);
-    if (kCenter) spans.read_parameter<T>(bias, args.bias);
+    if (kPerToken) return;
+    Values gate[kSpans];
+    with_parameter_type<T>(args.parameter_dtype, [&](auto tag) {
+      spans.read_parameter(weight, tag, args.weight);
+      if (kCenter) spans.read_parameter(bias, tag, args.bias);
+      if (kMayGate) spans.read_parameter(gate, tag, args.gate, 1);
+    });
 #pragma unroll
-    for (Values& values : weight) values += args.weight_offset;
+    for (int span = 0; span < kSpans; ++span) {
+      weight[span] += args.weight_offset;
+      if (kMayGate) weight[span] *= gate[span], bias[span] *= gate[span];
+    }
   };
   const auto fetch = [&](char* stage, int64_t row, int count) {
     args.x.fetch(stage, row, count);
-    args.residual.fetch(stage, row, count);
+    if (!kPerToken) return args.residual.fetch(stage, row, count);
+    args.weights.fetch(stage, row, count);
+    args.biases.fetch(stage, row, count);
+    args.gates.fetch(stage, row, count);
   };
   args.tiling.for_each_tile(shared, fetch, prepare, [&](char* stage, int64_t row, int count) {
-    const T* const x = args.x.at(stage, row) + spans.first();
-    const T* const residual = args.residual.at(stage, row) + spans.first();
-#pragma unroll 1
-    for (int first = threadIdx.y * kBatch; first < count; first += blockDim.y * kBatch) {
-      const int left = count - first;
+    const auto x = spans.reader(args.x, stage, row),
+               residual = spans.reader(args.residual, stage, row);
+    const auto weights = spans.reader(args.weights, stage, row);
+    const auto biases = spans.reader(args.biases, stage, row);
+    const auto gates = spans.reader(args.gates, stage, row);
+    for_each_batch(count, [&](int first, int left) {
       const Results<T> results(args.tiling, shared, row + first, left);
-      Values s[kMostSpans][kBatch];
-      spans.for_each([&](int span, int r) {
-        s[span][r] = spans.read(x + (first + r) * args.x.pitch(), span);
-      });
-      if (args.residual) {
-        meet_team();
+      Values s[kSpans][kBatch];
+      spans.for_each([&](int span, int r) { s[span][r] = x(span, first + r); });
+      if (!kPerToken && args.residual) {
+        meet_team<kLanes>();
         results.put(spans, [&](int span, int r) {
-          const auto rounded = narrow<T>(
-              s[span][r] + spans.read(residual + (first + r) * args.residual.pitch(), span));
+          const auto rounded = narrow<T>(s[span][r] + residual(span, first + r));
           s[span][r] = widen(rounded);
           return rounded;
         });
@@ -65,7 +76,7 @@ __global__ void __launch_bounds__(kTileWarps* kWarpSize, 2)
       }
 
       // Each lane gets the means of one row.
-      const int own_row = threadIdx.x % kWarpSize / Sums::kLanesPerRow;
+      const int own_row = threadIdx.x % kLanes / Sums::kLanesPerRow;
       const auto measure = [&]() -> Floats<2> {
         Floats<Sums::kTerms> terms = {};
         spans.for_each([&](int span, int r) {
@@ -98,45 +109,60 @@ __global__ void __launch_bounds__(kTileWarps* kWarpSize, 2)
       const auto remainder =
           Floats<kBatch>::from([&](int r) { return kCenter ? Sums::of(own.remainder, r) : 0; });
       results.put(spans, [&](int span, int r) {
-        return narrow<T>(Values::from([&](int i) {
-          if (!kCenter) return s[span][r][i] * rstd[r] * weight[span][i];
-          return fmaf(fmaf(s[span][r][i], rstd[r], remainder[r]), weight[span][i], bias[span][i]);
-        }));
+        if (!kCenter) return narrow<T>(s[span][r] * rstd[r] * weight[span]);
+        const Values gate = kPerToken && args.gates ? gates(span, first + r) : Values::filled(1);
+        const Values w =
+            kPerToken ? (weights(span, first + r) + args.weight_offset) * gate : weight[span];
+        const Values b = kPerToken ? biases(span, first + r) * gate : bias[span];
+        return narrow<T>(Values::from(
+            [&](int i) { return fmaf(fmaf(s[span][r][i], rstd[r], remainder[r]), w[i], b[i]); }));
       });
       results.write(args.y);
-    }
+    });
   });
 }
 
-template <typename T, bool kCenter>
+template <typename T, bool kCenter, int kLanes, bool kPerToken>
 void launch_tiles(const RowNormForward& args, const Gpu& gpu) {
-  const int inputs = args.residual ? 2 : 1;
-  Tiling tiling(args, sizeof(T), inputs, kTileBytes, gpu);
-  const Tile<T> x(args.x, args.width, tiling, 0, inputs),
-      residual(args.residual, args.width, tiling, 1, inputs);
-  const auto kernel = row_norm_forward_tiles_kernel<T, kCenter>;
+  const int inputs = kPerToken ? 3 + bool(args.gate) : 1 + bool(args.residual);
+  // An SM holds three blocks of the widest rows, and two of most others.
+  const int tile_bytes = (args.width > 1024 ? 20 : 23) << 10;
+  Tiling tiling(args, kLanes, sizeof(T), inputs, tile_bytes, gpu);
+  int placed = 0;
+  const auto tile = [&](const Rows& rows, bool wanted = true) {
+    return wanted && rows ? Tile<T>(rows, args.width, tiling, placed++, inputs) : Tile<T>();
+  };
+  const Tile<T> x = tile(args.x), residual = tile(args.residual);
+  const Tile<T> weights = tile(args.weight, kPerToken), biases = tile(args.bias, kPerToken),
+                gates = tile(args.gate, kPerToken);
+  const auto kernel = row_norm_forward_tiles_kernel<T, kCenter, kLanes, kPerToken>;
   Launch shape{1, tiling.block(), tiling.shared_bytes()};
-  shape.grid = std::min<int64_t>(tiling.tiles(), resident_blocks(kernel, gpu, shape));
+  // With no parameters to keep, shorter-lived blocks are up to 4% faster.
+  const int waves = kPerToken ? 4 : 1;
+  shape.grid = dim3(tiling.samples, tiling.parts(waves * resident_blocks(kernel, gpu, shape)));
   launch(kernel, gpu, shape,
-         Brief<T>{x, residual, tiling, args.weight, args.bias, 1.f / args.width,
-                  float(args.epsilon), float(args.weight_offset), args.y.as<T>(), args.sum.as<T>(),
-                  args.statistics.as<Statistics>()});
+         Brief<T>{tiling, x, residual, args.weight, args.bias, args.gate,
+                  args.parameter_dtype(args.x.dtype), 1.f / args.width, float(args.epsilon),
+                  float(args.weight_offset), args.y.as<T>(), args.sum.as<T>(),
+                  args.statistics.as<Statistics>(), weights, biases, gates});
 }
 
 }  // namespace
 
 bool forward_by_tiles(const RowNormForward& args, const Gpu& gpu) {
   const int size = size_of(args.x.dtype);
-  // With a residual, half of the general kernel's vectors keep memory busy.
-  const int vectors = args.residual ? kUsualVectors / 2 : kUsualVectors;
+  // With more inputs, half of the general kernel's vectors keep memory busy.
+  const int vectors = args.residual || args.modulated ? kUsualVectors / 2 : kUsualVectors;
   if (!is_narrow(args.width * size, vectors * kWarpSize * 16)) return false;
-  if (are_aligned(args.width, 16 / size, {args.x, args.residual, args.weight, args.bias}))
+  if (are_aligned(args.width, 16 / size,
+                  {args.x, args.residual, args.weight, args.bias, args.gate}))
     return false;
-  if (args.modulated || args.writes_fp8 || (args.bias && !args.center)) return false;
+  if (args.writes_fp8 || (args.bias && !args.center)) return false;
   if (args.residual && args.residual.dtype != args.x.dtype) return false;
-  dispatch_float(args.x.dtype, [&](auto tag) {
+  if (args.rows / args.rows_per_sample > kMaxBlocks && !args.per_token()) return false;
+  dispatch_tiles(args, args.x.dtype, [&](auto tag, auto center, auto lanes, auto per_token) {
     using T = typename decltype(tag)::type;
-    args.center ? launch_tiles<T, true>(args, gpu) : launch_tiles<T, false>(args, gpu);
+    launch_tiles<T, center.value, lanes.value, per_token.value>(args, gpu);
   });
   return true;
 }

@@ -1,57 +1,92 @@
-// What the two kernels for narrow rows share. Such a row fills few vectors, so a block copies a
-// tile of many rows to shared memory in 16-byte pieces, whatever the width. A team of warps then
-// takes a batch of rows at a time, one element to a lane, and always the same columns.
+// How the two kernels for narrow rows cut up a call. Such a row fills few vectors, so a block
+// copies a tile of many rows to shared memory in 16-byte pieces, whatever the width. Its teams then
+// take a batch of rows at a time.
 #pragma once
 
 #include <algorithm>
 
 #include "common/cuda/async_copy.cuh"
+#include "common/cuda/launch.cuh"
 #include "row_norm/row_norm_columns.cuh"
-#include "row_norm/row_norm_sums.cuh"
 
 namespace paddle_ops {
 
-constexpr int kBatch = 4;                                // rows, which share the costs of a sum
-constexpr int kInSpan = 2, kSpan = kInSpan * kWarpSize;  // a lane's columns, and a warp's
-constexpr int kMostSpans = 4;                            // of a warp
-constexpr int kTileWarps = 8;                            // the most in a block
+constexpr int kBatch = 4;      // rows, which share the costs of a sum
+constexpr int kInSpan = 2;     // a lane's columns in each span
+constexpr int kTileWarps = 8;  // the most in a block
+
+// A team is whole warps, or half of one. This many spans are the most that a thread has.
+__host__ __device__ constexpr int most_spans(int lanes) { return lanes == kWarpSize ? 4 : 3; }
+constexpr int most_columns(int lanes) { return most_spans(lanes) * kInSpan * lanes; }
 
 // Whether a row is narrow enough for tiles, and would leave over a third of the lanes idle in a
 // kernel whose warps take `warp_bytes` of it each.
 inline bool is_narrow(int64_t row_bytes, int warp_bytes) {
   constexpr int kMostBytes = 2560;  // wider rows are faster without tiles
-  static_assert(kMostBytes <= kTileWarps * kMostSpans * kSpan * sizeof(Half));
+  static_assert(kMostBytes <= kTileWarps * most_columns(kWarpSize) * sizeof(Half));
   return row_bytes <= kMostBytes && 3 * row_bytes < 2 * round_up(row_bytes, warp_bytes);
 }
 
-// How a call is cut up. A block is [thread of a team, team].
+// Calls f(Tag<T>, center, lanes of a warp in one team, per token), all as constants. A sample of
+// one row is a token, and must get the same bits, so modulation always takes whole warps.
+template <typename F>
+void dispatch_tiles(const RowNorm& args, DType dtype, F&& f) {
+  dispatch_float(dtype, [&](auto tag) {
+    constexpr std::integral_constant<int, kWarpSize> kWhole;
+    constexpr std::integral_constant<int, kWarpSize / 2> kHalf;
+    if (args.per_token()) return f(tag, std::true_type(), kWhole, std::true_type());
+    dispatch_bool(args.center, [&](auto center) {
+      // These rows have so few bytes that the costs of a batch would outlast their copy.
+      if constexpr (sizeof(typename decltype(tag)::type) == 2) {
+        if (!args.modulated && args.width <= most_columns(kHalf))
+          return f(tag, center, kHalf, std::false_type());
+      }
+      f(tag, center, kWhole, std::false_type());
+    });
+  });
+}
+
+// The grid is [sample, part], and a block [thread of a team, team]. Tokens count as one sample.
 struct Tiling {
-  int64_t rows;
-  int width;
-  int warps;      // of a team
-  int spans;      // the most that a warp has
+  int64_t rows;  // of a sample
+  int samples, width;
+  int threads;    // of a team
+  int spans;      // the most that a thread has
   int teams;      // of a block
   int tile_rows;  // whole batches for each of them
   int stage_bytes = 0;
   int results_bytes;  // of one batch
 
   // A tile of all `inputs` takes about `tile_bytes`, or less if SMs would otherwise idle.
-  Tiling(const RowNorm& args, int element_bytes, int inputs, int tile_bytes, const Gpu& gpu)
-      : rows(args.rows), width(args.width) {
+  Tiling(const RowNorm& args, int lanes, int element_bytes, int inputs, int tile_bytes,
+         const Gpu& gpu)
+      : rows(args.per_token() ? args.rows : args.rows_per_sample),
+        samples(args.rows / rows),
+        width(args.width) {
     const int row_bytes = width * element_bytes;
     results_bytes = round_up(kBatch * row_bytes, 16) + 16;
-    warps = ceil_div(width, kMostSpans * kSpan);
-    spans = ceil_div(width, warps * kSpan);
+    threads = ceil_div(width, most_columns(lanes)) * lanes;
+    spans = ceil_div(width, threads * kInSpan);
     // Strided rows lie up to two pieces apart.
     const int room = std::min(tile_bytes, dynamic_shared_bytes(gpu) / 3);
-    const int batches = std::clamp<int64_t>(room / (inputs * kBatch * (row_bytes + 32)), 1,
-                                            ceil_div(rows, kBatch * gpu.sm_count));
-    teams = std::min(batches, kTileWarps / warps);
+    const int64_t needed =
+        std::min(ceil_div(args.rows, kBatch * gpu.sm_count), ceil_div(rows, kBatch));
+    const int batches =
+        round_up(std::clamp<int64_t>(room / (inputs * kBatch * (row_bytes + 32)), 1, needed),
+                 kWarpSize / lanes);
+    teams = std::min(batches, kTileWarps * kWarpSize / threads);
+    // Short samples wait for memory, so an SM should hold many.
+    if (samples > gpu.sm_count) teams = std::min<int64_t>(teams, ceil_div(rows, 4 * kBatch));
     tile_rows = batches / teams * teams * kBatch;
   }
 
-  int64_t tiles() const { return ceil_div(rows, tile_rows); }
-  dim3 block() const { return dim3(warps * kWarpSize, teams); }
+  dim3 block() const { return dim3(threads, teams); }
+
+  // If the card holds this many blocks. They all end together.
+  int parts(int resident) const {
+    const int64_t tiles = ceil_div(rows, tile_rows);
+    return ceil_div(tiles, ceil_div(tiles, std::max(resident / samples, 1)));
+  }
 
   // Two stages, and then room for each team's results.
   size_t shared_bytes() const { return 2 * stage_bytes + teams * results_bytes; }
@@ -61,25 +96,21 @@ struct Tiling {
   template <typename Fetch, typename Prepare, typename Work>
   __device__ __forceinline__ void for_each_tile(char* stages, Fetch&& fetch, Prepare&& prepare,
                                                 Work&& work) const {
-    const int64_t step = int64_t{gridDim.x} * tile_rows;
-    const auto count_from = [&](int64_t row) -> int { return min(rows - row, int64_t{tile_rows}); };
+    const int64_t step = int64_t{gridDim.y} * tile_rows, start = blockIdx.x * rows,
+                  end = start + rows;
+    const auto count_from = [&](int64_t row) -> int { return min(end - row, int64_t{tile_rows}); };
     int free = 0;
 #pragma unroll 1
-    for (int64_t row = int64_t{blockIdx.x} * tile_rows - step; row < rows; row += step) {
+    for (int64_t row = start + blockIdx.y * tile_rows - step; row < end; row += step) {
       wait_for_copies<0>();
       __syncthreads();
-      if (row + step < rows) fetch(stages + free, row + step, count_from(row + step));
+      if (row + step < end) fetch(stages + free, row + step, count_from(row + step));
       commit_copies();
       free = stage_bytes - free;
-      row < 0 ? prepare() : work(stages + free, row, count_from(row));
+      row < start ? prepare() : work(stages + free, row, count_from(row));
     }
   }
 };
-
-__device__ __forceinline__ void meet_team() {
-  if (blockDim.x == kWarpSize) return __syncwarp();
-  asm volatile("bar.sync %0, %1;" ::"r"(1 + threadIdx.y), "r"(blockDim.x) : "memory");
-}
 
 __device__ __forceinline__ int skew_of(const void* address) {
   return reinterpret_cast<uintptr_t>(address) % 16;
@@ -91,7 +122,9 @@ class Tile {
   static constexpr int N = kVectorLength<T>, kSize = sizeof(T);
 
  public:
-  // Takes room in the stages of `tiling`, unless the input is absent. To spare the others the
+  Tile() = default;  // of an absent input
+
+  // Takes room in the stages of `tiling`. To spare the others the
   // arithmetic, only the `part`th of `parts` of a block's warps copy it.
   Tile(const Rows& rows, int width, Tiling& tiling, int part, int parts)
       : first_(rows.as<T>()),
@@ -100,8 +133,7 @@ class Tile {
         width_(width),
         pitch_(stride_ == width ? width : width + N + ((stride_ - width) & (N - 1))),
         offset_(tiling.stage_bytes) {
-    if (!rows) return;
-    const int warps = tiling.warps * tiling.teams, first = part * warps / parts;
+    const int warps = tiling.threads * tiling.teams / kWarpSize, first = part * warps / parts;
     first_copier_ = first * kWarpSize;
     copiers_ = std::max((part + 1) * warps / parts - first, 1) * kWarpSize;
     tiling.stage_bytes += round_up(tiling.tile_rows * pitch_ * kSize, 16) + 16;
@@ -143,162 +175,11 @@ class Tile {
     for (int i = own * N - skew; i < length; i += threads * N) copy_async(to + i, from + i);
   }
 
-  const T* first_;
-  int64_t stride_;
-  const void* end_;
-  int width_, pitch_, offset_;
+  const T* first_ = nullptr;
+  int64_t stride_ = 0;
+  const void* end_ = nullptr;
+  int width_ = 0, pitch_ = 0, offset_ = 0;
   unsigned first_copier_ = 0, copiers_ = 0;  // threads
-};
-
-// A thread's columns. Spans are counted from the row's end, so that only a warp's first can be cut
-// short, and the others need no checks.
-class Spans {
- public:
-  using Values = Floats<kInSpan>;
-
-  __device__ __forceinline__ explicit Spans(const Tiling& tiling) {
-    const int end = same_in_warp(tiling.width - threadIdx.x / kWarpSize * tiling.spans * kSpan);
-    count_ = min(ceil_div(end, kSpan), tiling.spans);
-    first_ = end - count_ * kSpan + threadIdx.x % kWarpSize;
-  }
-
-  // The pointers below are to this column, which may lie before the row.
-  __device__ __forceinline__ int first() const { return first_; }
-
-  // Calls f(span, row) for each of kRows rows.
-  template <int kRows = kBatch, typename F>
-  __device__ __forceinline__ void for_each(F&& f) const {
-#pragma unroll
-    for (int span = 0; span < kMostSpans; ++span) {
-      if (span > 0 && span >= count_) break;
-#pragma unroll
-      for (int row = 0; row < kRows; ++row) f(span, row);
-    }
-  }
-
-  // Zero outside the row.
-  template <typename T>
-  __device__ __forceinline__ Values read(const T* own, int span) const {
-    return Values::from([&](int i) {
-      return widen(has(span, i) ? load<1>(own + span * kSpan + i * kWarpSize) : Packed<T, 1>{})[0];
-    });
-  }
-
-  template <typename T>
-  __device__ __forceinline__ void write(T* own, int span, const Packed<T, kInSpan>& packed) const {
-#pragma unroll
-    for (int i = 0; i < kInSpan; ++i) {
-      if (has(span, i)) store(own + span * kSpan + i * kWarpSize, element_of(packed, i));
-    }
-  }
-
-  // A parameter is T or float32, or absent.
-  template <typename T>
-  __device__ __forceinline__ void read_parameter(Values (&values)[kMostSpans], Buffer row) const {
-    const auto read_all = [&](const auto* from) {
-#pragma unroll
-      for (int span = 0; span < kMostSpans; ++span)
-        values[span] = from && span < count_ ? read(from + first_, span) : Values{};
-    };
-    row.dtype == DType::kFloat32 ? read_all(row.as<float>()) : read_all(row.as<T>());
-  }
-
-  __device__ __forceinline__ Values zero_outside(const Values& values, int span) const {
-    return Values::from([&](int i) { return has(span, i) ? values[i] : 0.f; });
-  }
-
- private:
-  __device__ __forceinline__ bool has(int span, int i) const {
-    return span > 0 || first_ >= -i * kWarpSize;
-  }
-
-  int count_, first_;
-};
-
-// A batch's results on their way out. Stores of single elements would keep L2 80% busy, so they
-// pass through shared memory. The team must meet between two calls of put().
-template <typename T>
-class Results {
-  static constexpr int N = kVectorLength<T>;
-
- public:
-  // For the `count` rows from `row` on, of tensors that are aligned and contiguous.
-  __device__ __forceinline__ Results(const Tiling& tiling, char* shared, int64_t row, int count)
-      : first_(row * tiling.width), width_(tiling.width), length_(min(count, kBatch) * width_) {
-    own_ =
-        reinterpret_cast<T*>(shared + 2 * tiling.stage_bytes + threadIdx.y * tiling.results_bytes) +
-        skew();
-  }
-
-  // Takes values(span, row) from each thread of the team.
-  template <typename F>
-  __device__ __forceinline__ void put(const Spans& spans, F&& values) const {
-    spans.for_each([&](int span, int row) {
-      spans.write(own_ + spans.first() + row * width_, span, values(span, row));
-    });
-    meet_team();
-  }
-
-  __device__ __forceinline__ void write(T* tensor) const {
-    T* const to = tensor + first_;
-    const int head = -skew() & (N - 1), tail = head + (max(length_ - head, 0) & -N);
-#pragma unroll 1
-    for (int i = head + threadIdx.x * N; i < tail; i += blockDim.x * N)
-      store(to + i, load<N>(own_ + i));
-    // N threads take the elements before the whole pieces, and the others those after them.
-    const int thread = threadIdx.x, i = thread < N ? thread : tail + thread - N;
-    if (i < length_ && (thread < head || thread >= N)) store(to + i, load<1>(own_ + i));
-  }
-
- private:
-  __device__ __forceinline__ int skew() const { return first_ & (N - 1); }
-
-  int64_t first_;
-  int width_, length_;
-  T* own_;
-};
-
-// Adds up kSums terms for each row of a batch, over a team and in a fixed order.
-template <int kSums>
-class TeamSums {
- public:
-  static constexpr int kTerms = kBatch * kSums;
-  static constexpr int kLanesPerRow = kWarpSize / kBatch, kLanesPerSum = kWarpSize / kTerms;
-
-  // Sums alternate between two sets, since a warp is never more than one ahead of another.
-  using Shared = float[2][kTileWarps][kTerms];
-
-  __device__ __forceinline__ explicit TeamSums(Shared& shared)
-      : warps_(blockDim.x / kWarpSize),
-        slots_(&shared[0][threadIdx.y * warps_][threadIdx.x % kWarpSize / kLanesPerSum]) {}
-
-  // Each run of kLanesPerSum lanes gets the total of one term. The team meets in here.
-  __device__ __forceinline__ float total(const Floats<kTerms>& terms) {
-    const float of_warp = transposed_sum<kLanesPerSum>(terms);
-    if (warps_ == 1) {
-      __syncwarp();
-      return of_warp;
-    }
-    float* const slots = slots_ + (set_ ^= kTileWarps * kTerms);
-    const int first = threadIdx.x % kLanesPerSum;
-    if (first == 0) slots[threadIdx.x / kWarpSize * kTerms] = of_warp;
-    meet_team();
-    return warp_sum(sum(Floats<kTileWarps / kLanesPerSum>::from([&](int i) {
-                      const int warp = first + i * kLanesPerSum;
-                      return warp < warps_ ? slots[warp * kTerms] : 0.f;
-                    })),
-                    kLanesPerSum);
-  }
-
-  // The value that the lanes of this row's sum have.
-  __device__ __forceinline__ static float of(float value, int row, int which = 0) {
-    return __shfl_sync(kAllLanes, value, row * kLanesPerRow + which * kLanesPerSum);
-  }
-
- private:
-  int warps_;
-  float* slots_;
-  int set_ = 0;
 };
 
 }  // namespace paddle_ops

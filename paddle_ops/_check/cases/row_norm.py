@@ -66,4 +66,11 @@ CASES += [
         ("rms_norm", 24584),
     )
 ]
-CASES.append(Case("rms_norm", partial(arguments, "rms_norm", (1, 1032)), "one row"))
+CASES += [
+    Case("rms_norm", partial(arguments, "rms_norm", (1, 1032)), "one row"),
+    Case(
+        "ada_layer_norm_zero",
+        partial(arguments, "ada_layer_norm_zero", (2, 5, 259), per_sample=True),
+        "odd width for each sample",
+    ),
+]
