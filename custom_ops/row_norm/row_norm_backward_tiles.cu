@@ -12,10 +12,12 @@ using Statistics = RowStatistics<float>;
 
 constexpr int kStatistics = sizeof(Statistics) / sizeof(float);
 
+// The last three come in tiles only if each token has its own.
+enum Input { kS, kDy, kDsum, kWeight, kBias, kGate, kInputs };
+
 template <typename T>
 struct Brief {
   Tiling tiling;
-  Tile<T> s, dy, dsum;
   Tile<float> statistics;
   Rows weight, gate;
   float share, weight_offset;
@@ -24,7 +26,7 @@ struct Brief {
   // A row for each block: float32, or with one to a sample the gradients themselves.
   Buffer dweight, dbias, dgate;
   Rows bias;
-  Tile<T> weights, biases, gates;  // for each token
+  Tiles<T, kInputs> tiles;
 };
 
 // Adds up the teams' Σ dy·n and Σ dy, from which every parameter's gradient follows. The stages
@@ -96,26 +98,20 @@ __global__ void __launch_bounds__(kTileWarps* kWarpSize, 2)
     }
   };
   const auto fetch = [&](char* stage, int64_t row, int count) {
-    args.s.fetch(stage, row, count);
-    args.dy.fetch(stage, row, count);
+    args.tiles.fetch(kPerToken ? kInputs : kWeight, stage, row, count);
     args.statistics.fetch(stage, row, count);
-    if (!kPerToken) return args.dsum.fetch(stage, row, count);
-    args.weights.fetch(stage, row, count);
-    args.biases.fetch(stage, row, count);
-    args.gates.fetch(stage, row, count);
   };
   args.tiling.for_each_tile(shared, fetch, prepare, [&](char* stage, int64_t row, int count) {
-    const auto reader = [&](const Tile<T>& tile) { return spans.reader(tile, stage, row); };
-    const auto s = reader(args.s), dy = reader(args.dy), dsum = reader(args.dsum);
-    const auto weights = reader(args.weights), biases = reader(args.biases),
-               gates = reader(args.gates);
+    const auto reader = [&](Input input) { return spans.reader(args.tiles[input], stage, row); };
+    const auto s = reader(kS), dy = reader(kDy), dsum = reader(kDsum);
+    const auto weights = reader(kWeight), biases = reader(kBias), gates = reader(kGate);
     const auto* const saved = reinterpret_cast<const Statistics*>(args.statistics.at(stage, row));
     for_each_batch(count, [&](int first, int left) {
       const auto weight = [&](int span, int r) {
         return weights(span, first + r) + args.weight_offset;
       };
       const auto gated = [&](const Values& values, int span, int r) {
-        return values * (args.gates ? gates(span, first + r) : Values::filled(1));
+        return values * (args.gate ? gates(span, first + r) : Values::filled(1));
       };
       Statistics statistics[kBatch];
 #pragma unroll
@@ -157,7 +153,7 @@ __global__ void __launch_bounds__(kTileWarps* kWarpSize, 2)
           return __fmul_rn(kCenter ? uncentered + intercept[r] : uncentered, statistics[r].rstd);
         });
       });
-      if (!kPerToken && args.dsum)
+      if (!kPerToken && args.tiles[kDsum])
         spans.for_each([&](int span, int r) { dx[span][r] += dsum(span, first + r); });
       const Results<T> results(args.tiling, shared, row + first, left);
       results.put(spans, [&](int span, int r) { return narrow<T>(dx[span][r]); });
@@ -191,17 +187,14 @@ __global__ void __launch_bounds__(kTileWarps* kWarpSize, 2)
 template <typename T, bool kCenter, int kLanes, bool kPerToken>
 void launch_tiles(const RowNormBackward& args, const Gpu& gpu) {
   const int width = args.width;
-  const int inputs = kPerToken ? 3 + bool(args.gate) + bool(args.dgate) : 2 + bool(args.dsum);
+  using All = Tiles<T, kInputs>;
+  typename All::Inputs inputs = {args.s, args.dy, args.dsum};
+  if (kPerToken)
+    inputs = {args.s, args.dy, Rows(), args.weight, args.dgate ? args.bias : Rows(), args.gate};
   // The more work a tile takes, the larger it is best.
   constexpr int kTileBytes = (kPerToken ? 52 : kCenter ? 40 : 30) << 10;
-  Tiling tiling(args, kLanes, sizeof(T), inputs, kTileBytes, gpu);
-  int placed = 0;
-  const auto tile = [&](const Rows& rows, bool wanted = true) {
-    return wanted && rows ? Tile<T>(rows, width, tiling, placed++, inputs) : Tile<T>();
-  };
-  const Tile<T> s = tile(args.s), dy = tile(args.dy), dsum = tile(args.dsum);
-  const Tile<T> weights = tile(args.weight, kPerToken), gates = tile(args.gate, kPerToken),
-                biases = tile(args.bias, kPerToken && args.dgate);
+  Tiling tiling(args, kLanes, sizeof(T), All::count_present(inputs), kTileBytes, gpu);
+  const All tiles(inputs, tiling);
   const Rows saved{args.statistics, kStatistics, args.statistics.as<Statistics>() + args.rows};
   const Tile<float> statistics(saved, kStatistics, tiling, 0, kTileWarps);
 
@@ -214,9 +207,6 @@ void launch_tiles(const RowNormBackward& args, const Gpu& gpu) {
     return gradient && in_parts ? Buffer{gpu.scratch<float>(samples * parts * width)} : gradient;
   };
   const Brief<T> brief{tiling,
-                       s,
-                       dy,
-                       dsum,
                        statistics,
                        args.weight,
                        args.gate,
@@ -228,9 +218,7 @@ void launch_tiles(const RowNormBackward& args, const Gpu& gpu) {
                        parts_of(args.dbias),
                        parts_of(args.dgate),
                        args.bias,
-                       weights,
-                       biases,
-                       gates};
+                       tiles};
   launch(kernel, gpu, shape, brief);
   if (!in_parts) return;
   const auto sum_of = [&](const Buffer& partials, const Buffer& gradient) {

@@ -8,17 +8,19 @@ namespace {
 
 using Statistics = RowStatistics<float>;
 
+// The last three come in tiles only if each token has its own.
+enum Input { kX, kResidual, kWeight, kBias, kGate, kInputs };
+
 template <typename T>
 struct Brief {
   Tiling tiling;
-  Tile<T> x, residual;
   Rows weight, bias, gate;
   DType parameter_dtype;
   float share, epsilon, weight_offset;
   T* y;
   T* sum;
   Statistics* statistics;
-  Tile<T> weights, biases, gates;  // for each token
+  Tiles<T, kInputs> tiles;
 };
 
 template <typename T, bool kCenter, int kLanes, bool kPerToken>
@@ -49,23 +51,17 @@ __global__ void __launch_bounds__(kTileWarps* kWarpSize, 2)
     }
   };
   const auto fetch = [&](char* stage, int64_t row, int count) {
-    args.x.fetch(stage, row, count);
-    if (!kPerToken) return args.residual.fetch(stage, row, count);
-    args.weights.fetch(stage, row, count);
-    args.biases.fetch(stage, row, count);
-    args.gates.fetch(stage, row, count);
+    args.tiles.fetch(kPerToken ? kInputs : kWeight, stage, row, count);
   };
   args.tiling.for_each_tile(shared, fetch, prepare, [&](char* stage, int64_t row, int count) {
-    const auto x = spans.reader(args.x, stage, row),
-               residual = spans.reader(args.residual, stage, row);
-    const auto weights = spans.reader(args.weights, stage, row);
-    const auto biases = spans.reader(args.biases, stage, row);
-    const auto gates = spans.reader(args.gates, stage, row);
+    const auto reader = [&](Input input) { return spans.reader(args.tiles[input], stage, row); };
+    const auto x = reader(kX), residual = reader(kResidual);
+    const auto weights = reader(kWeight), biases = reader(kBias), gates = reader(kGate);
     for_each_batch(count, [&](int first, int left) {
       const Results<T> results(args.tiling, shared, row + first, left);
       Values s[kSpans][kBatch];
       spans.for_each([&](int span, int r) { s[span][r] = x(span, first + r); });
-      if (!kPerToken && args.residual) {
+      if (!kPerToken && args.tiles[kResidual]) {
         meet_team<kLanes>();
         results.put(spans, [&](int span, int r) {
           const auto rounded = narrow<T>(s[span][r] + residual(span, first + r));
@@ -110,7 +106,7 @@ __global__ void __launch_bounds__(kTileWarps* kWarpSize, 2)
           Floats<kBatch>::from([&](int r) { return kCenter ? Sums::of(own.remainder, r) : 0; });
       results.put(spans, [&](int span, int r) {
         if (!kCenter) return narrow<T>(s[span][r] * rstd[r] * weight[span]);
-        const Values gate = kPerToken && args.gates ? gates(span, first + r) : Values::filled(1);
+        const Values gate = kPerToken && args.gate ? gates(span, first + r) : Values::filled(1);
         const Values w =
             kPerToken ? (weights(span, first + r) + args.weight_offset) * gate : weight[span];
         const Values b = kPerToken ? biases(span, first + r) * gate : bias[span];
@@ -124,27 +120,22 @@ __global__ void __launch_bounds__(kTileWarps* kWarpSize, 2)
 
 template <typename T, bool kCenter, int kLanes, bool kPerToken>
 void launch_tiles(const RowNormForward& args, const Gpu& gpu) {
-  const int inputs = kPerToken ? 3 + bool(args.gate) : 1 + bool(args.residual);
+  using All = Tiles<T, kInputs>;
+  typename All::Inputs inputs = {args.x, args.residual};
+  if (kPerToken) inputs = {args.x, Rows(), args.weight, args.bias, args.gate};
   // An SM holds three blocks of the widest rows, and two of most others.
   const int tile_bytes = (args.width > 1024 ? 20 : 23) << 10;
-  Tiling tiling(args, kLanes, sizeof(T), inputs, tile_bytes, gpu);
-  int placed = 0;
-  const auto tile = [&](const Rows& rows, bool wanted = true) {
-    return wanted && rows ? Tile<T>(rows, args.width, tiling, placed++, inputs) : Tile<T>();
-  };
-  const Tile<T> x = tile(args.x), residual = tile(args.residual);
-  const Tile<T> weights = tile(args.weight, kPerToken), biases = tile(args.bias, kPerToken),
-                gates = tile(args.gate, kPerToken);
+  Tiling tiling(args, kLanes, sizeof(T), All::count_present(inputs), tile_bytes, gpu);
+  const All tiles(inputs, tiling);
   const auto kernel = row_norm_forward_tiles_kernel<T, kCenter, kLanes, kPerToken>;
   Launch shape{1, tiling.block(), tiling.shared_bytes()};
   // With no parameters to keep, shorter-lived blocks are up to 4% faster.
   const int waves = kPerToken ? 4 : 1;
   shape.grid = dim3(tiling.samples, tiling.parts(waves * resident_blocks(kernel, gpu, shape)));
   launch(kernel, gpu, shape,
-         Brief<T>{tiling, x, residual, args.weight, args.bias, args.gate,
-                  args.parameter_dtype(args.x.dtype), 1.f / args.width, float(args.epsilon),
-                  float(args.weight_offset), args.y.as<T>(), args.sum.as<T>(),
-                  args.statistics.as<Statistics>(), weights, biases, gates});
+         Brief<T>{tiling, args.weight, args.bias, args.gate, args.parameter_dtype(args.x.dtype),
+                  1.f / args.width, float(args.epsilon), float(args.weight_offset), args.y.as<T>(),
+                  args.sum.as<T>(), args.statistics.as<Statistics>(), tiles});
 }
 
 }  // namespace

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 
 #include "common/cuda/async_copy.cuh"
 #include "common/cuda/launch.cuh"
@@ -180,6 +181,34 @@ class Tile {
   const void* end_ = nullptr;
   int width_ = 0, pitch_ = 0, offset_ = 0;
   unsigned first_copier_ = 0, copiers_ = 0;  // threads
+};
+
+// The tiles of several inputs. Those that are absent take no room.
+template <typename T, int kCount>
+class Tiles {
+ public:
+  using Inputs = std::array<Rows, kCount>;
+
+  static int count_present(const Inputs& inputs) {
+    return std::count_if(inputs.begin(), inputs.end(), [](const Rows& rows) { return bool(rows); });
+  }
+
+  Tiles(const Inputs& inputs, Tiling& tiling) {
+    for (int i = 0, placed = 0; i < kCount; ++i) {
+      if (inputs[i]) tiles_[i] = {inputs[i], tiling.width, tiling, placed++, count_present(inputs)};
+    }
+  }
+
+  __device__ __forceinline__ const Tile<T>& operator[](int i) const { return tiles_[i]; }
+
+  // Of the first `inputs`.
+  __device__ __forceinline__ void fetch(int inputs, char* stage, int64_t row, int count) const {
+#pragma unroll 1
+    for (int i = 0; i < inputs; ++i) tiles_[i].fetch(stage, row, count);
+  }
+
+ private:
+  Tile<T> tiles_[kCount];
 };
 
 }  // namespace paddle_ops
