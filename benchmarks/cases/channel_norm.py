@@ -169,6 +169,7 @@ def gpu_cases() -> Iterator[Case]:
     yield _case("group_norm", (16384, 640), "sweep")
     yield _case("instance_norm", (8, 256, 14, 14), "sweep")
     yield _case("batch_norm", (64, 515, 27, 27), "sweep", channel_last=True)
+    yield _case("instance_norm", (64, 515, 27, 27), "sweep", channel_last=True)
     yield _case("group_norm", (1, 4, 4096, 4096), "sweep", groups=1)
 
 
