@@ -28,6 +28,18 @@ class Update(OperatorTest):
                 for shape in ((3, 260), (3, 9, 6)):
                     self.check(shape, dtype, place, ring=ring, pool=pool, spare_columns=spare)
 
+    def test_one_token_and_four_taps(self):
+        """Channels go in pairs, unless their number is odd or a layout parts them."""
+        for place, dtype in self.each_place_and_dtype():
+            for spare, pool, wide in itertools.product((0, 1), (False, True), (False, True)):
+                options = {"spare_columns": spare, "pool": pool, "bias": pool or wide}
+                if wide and dtype != "float64":
+                    options |= {"parameter_dtype": "float32", "activation": None}
+                for shape in ((5, 2), (4, 514), (3, 7), (2, 6, 1)):
+                    self.check(shape, dtype, place, **options)
+            for layout, spare in itertools.product(LAYOUTS, (0, 1)):
+                self.check((3, 16), dtype, place, layout, spare_columns=spare)
+
     def test_a_serving_batch(self):
         for place in self.each_place():
             self.check((64, 4096), "float16", place, parameter_dtype="float32")

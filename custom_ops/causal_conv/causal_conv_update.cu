@@ -1,4 +1,6 @@
 // Decoding: a few new tokens against a state that is updated in place.
+#include <array>
+
 #include "causal_conv/kernels.cuh"
 #include "causal_conv/sequence.h"
 
@@ -12,7 +14,7 @@ constexpr int kMostSteps = 64;  // past this, tokens are better spread over thre
 // A vector is a window of kLags columns that one access moves.
 enum class State { kWindow, kVector, kRing };
 
-// The usual case. A thread has one channel of one row, and the whole window in registers.
+// A thread has one channel of one row, and the whole window in registers.
 template <typename T, State kState>
 __global__ void __launch_bounds__(kStepThreads)
     step_kernel(const __grid_constant__ UpdateArgs args) {
@@ -74,6 +76,57 @@ __global__ void __launch_bounds__(kStepThreads)
   }
 }
 
+constexpr int kPair = 2;
+
+// Of a pair of windows, the elements that one access moves.
+template <typename T>
+__host__ __device__ constexpr int window_access(int columns) {
+  return columns == kLags ? kVectorLength<T> : kPair;
+}
+
+// The usual case: one token and four taps. A thread moves two adjacent channels' windows together.
+// A branch on P, the parameters' type, would make their loads wait for the windows.
+template <typename T, typename P, int kColumns>
+__global__ void __launch_bounds__(kStepThreads)
+    token_kernel(const __grid_constant__ UpdateArgs args) {
+  constexpr int kAccess = window_access<T>(kColumns), kAccesses = kPair * kColumns / kAccess;
+  using Windows = std::array<Packed<T, kAccess>, kAccesses>;
+  using Element = Packed<T, 1>;
+  const unsigned row = blockIdx.y, channel = (blockIdx.x * kStepThreads + threadIdx.x) * kPair;
+  if (channel >= args.channels) return;
+  __builtin_assume(!args.counts);
+  const StateSlot slot = StateSlot::of(args, row);
+  const bool exists = slot.exists(args);
+  T* state = args.state.as<T>() + slot.index * args.state.batch_stride + channel * kColumns;
+
+  Windows windows;
+#pragma unroll
+  for (int i = 0; i < kAccesses; ++i) windows[i] = load_if<kAccess>(exists, state + i * kAccess);
+  const auto x = load<kPair>(args.x.as<T>() + row * args.x.batch_stride + channel);
+  const auto taps = widen(load<kPair * kLags>(args.weight.as<P>() + channel * kLags));
+  auto z = widen(load_if<kPair>(bool(args.bias), args.bias.as<P>() + channel));
+
+  const auto token = bit_cast<std::array<Element, kPair>>(x);
+  const auto before = bit_cast<std::array<Element, kPair * kColumns>>(windows);
+  std::array<Element, kPair * kColumns> after;
+#pragma unroll
+  for (int i = 0; i < kPair; ++i) {
+    const int end = (i + 1) * kColumns;
+#pragma unroll
+    for (int lag = 0; lag < kLags; ++lag) {
+      const Element input = lag == 0 ? token[i] : before[end - lag];
+      z[i] += taps[i * kLags + kHalo - lag] * widen(input)[0];
+      if (lag < kColumns) after[end - 1 - lag] = input;
+    }
+  }
+  store(args.y.as<T>() + row * args.y.batch_stride + channel,
+        narrow<T>(exists ? activate(args, z) : Floats<kPair>{}));
+#pragma unroll
+  for (int i = 0; i < kAccesses; ++i) {
+    if (exists) store(state + i * kAccess, bit_cast<Windows>(after)[i]);
+  }
+}
+
 __global__ void outputs_kernel(const __grid_constant__ UpdateArgs args, Space space) {
   space.for_each([&](int64_t row, int64_t channel, int64_t time) {
     const StateSlot slot = StateSlot::of(args, row);
@@ -112,18 +165,45 @@ bool fits_in_registers(const UpdateArgs& args) {
          args.state_length <= kMostIndex && args.batch <= kMostRows && args.channels <= kMostIndex;
 }
 
+template <typename T>
+bool suits_pairs(const UpdateArgs& args) {
+  const int64_t columns = args.state_length;
+  const auto holds = [](const Signal& signal, int64_t per_channel, int access) {
+    return signal.channel_stride == per_channel && signal.batch_stride % access == 0 &&
+           is_aligned(signal.data, access * sizeof(T));
+  };
+  return args.length == 1 && !args.counts && (columns == kHalo || columns == kLags) &&
+         args.channels % kPair == 0 && args.channels < INT32_MAX / kLags &&
+         has_whole_taps(args, kLags) && is_aligned(args.bias.data, kPair * sizeof(float)) &&
+         holds(args.x, 1, kPair) && holds(args.y, 1, kPair) && args.state.time_stride == 1 &&
+         holds(args.state, columns, window_access<T>(columns));
+}
+
+template <typename T>
+void launch_in_registers(const Gpu& gpu, const UpdateArgs& args) {
+  const auto run = [&](auto kernel, int64_t threads) {
+    launch(kernel, gpu, {dim3(ceil_div(threads, kStepThreads), args.batch), dim3(kStepThreads)},
+           args);
+  };
+  if (suits_pairs<T>(args)) {
+    return dispatch_int<kHalo, kLags>(args.state_length, [&](auto columns) {
+      run(args.weight.dtype == DType::kFloat32 ? token_kernel<T, float, columns()>
+                                               : token_kernel<T, T, columns()>,
+          args.channels / kPair);
+    });
+  }
+  run(args.counts                                ? step_kernel<T, State::kRing>
+      : is_vector(args.state, args.state_length) ? step_kernel<T, State::kVector>
+                                                 : step_kernel<T, State::kWindow>,
+      args.channels);
+}
+
 }  // namespace
 
 void conv_update_gpu(const Gpu& gpu, const UpdateArgs& args) {
   if (fits_in_registers(args)) {
-    const dim3 grid(ceil_div(args.channels, kStepThreads), args.batch);
     return dispatch_float(args.x.dtype, [&](auto tag) {
-      using T = typename decltype(tag)::type;
-      const auto kernel = args.counts ? step_kernel<T, State::kRing>
-                          : is_vector(args.state, args.state_length)
-                              ? step_kernel<T, State::kVector>
-                              : step_kernel<T, State::kWindow>;
-      launch(kernel, gpu, {grid, dim3(kStepThreads)}, args);
+      launch_in_registers<typename decltype(tag)::type>(gpu, args);
     });
   }
   const Space tokens{args.batch, args.channels, args.length, false};

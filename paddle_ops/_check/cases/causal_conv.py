@@ -150,6 +150,11 @@ CASES = [
     Case("causal_conv1d_update", partial(update_arguments, (3, 40))),
     Case(
         "causal_conv1d_update",
+        partial(update_arguments, (4, 40), spare_columns=1, pool=True),
+        "pool of four columns",
+    ),
+    Case(
+        "causal_conv1d_update",
         partial(update_arguments, (4, 40, 2), spare_columns=2, ring=True, pool=True),
         "ring and pool",
     ),
