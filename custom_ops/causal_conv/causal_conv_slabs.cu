@@ -10,17 +10,6 @@ constexpr int kMostWarps = 8, kTokensPerWarp = 80;
 
 constexpr int round_length(int lags) { return lags == kFewLags ? 6 : lags; }
 
-// Calls f(i, lag) for each of N tokens and each tap.
-template <int N, int kLags, typename F>
-__device__ __forceinline__ void for_each_tap(const Filter& filter, F&& f) {
-#pragma unroll
-  for (int lag = 0; lag < kLags; ++lag) {
-    if (lag >= least_width(kLags) && lag >= filter.width) break;
-#pragma unroll
-    for (int i = 0; i < N; ++i) f(i, lag);
-  }
-}
-
 template <int A, int B>
 __device__ __forceinline__ Floats<A + B> join(const Floats<A>& a, const Floats<B>& b) {
   return Floats<A + B>::from([&](int i) { return i < A ? a[i] : b[i - A]; });

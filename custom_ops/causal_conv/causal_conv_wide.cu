@@ -45,17 +45,6 @@ __device__ __forceinline__ void for_each_run(const ConvArgs& args, const Shares&
   }
 }
 
-// Calls f(i, lag) for each token of a round and each tap.
-template <typename F>
-__device__ __forceinline__ void for_each_tap(const Filter& filter, F&& f) {
-#pragma unroll
-  for (int lag = 0; lag < kWideLags; ++lag) {
-    if (lag >= least_width(kWideLags) && lag >= filter.width) break;
-#pragma unroll
-    for (int i = 0; i < kRound; ++i) f(i, lag);
-  }
-}
-
 // The inputs of a round, and of the one before it.
 struct History {
   Round older, newer;
@@ -67,7 +56,8 @@ struct History {
   __device__ __forceinline__ Round convolve(const Filter& filter,
                                             const Taps<kWideLags>& taps) const {
     Round z = Round::filled(taps.bias);
-    for_each_tap(filter, [&](int i, int lag) { z[i] += taps.at[lag] * back(i, lag); });
+    for_each_tap<kRound, kWideLags>(filter,
+                                    [&](int i, int lag) { z[i] += taps.at[lag] * back(i, lag); });
     return z;
   }
 };
@@ -130,13 +120,13 @@ __global__ void __launch_bounds__(kThreads, kBlocks)
       inputs.older = inputs.newer;
       if (!grads.dx) continue;
       if (position > 0) {
-        for_each_tap(args, [&](int i, int lag) {
+        for_each_tap<kRound, kWideLags>(args, [&](int i, int lag) {
           if (i < lag) dinputs[kRound + i - lag] += taps.at[lag] * dz[i];
         });
         feed.write(kRound, dinputs);
       }
       dinputs = {};
-      for_each_tap(args, [&](int i, int lag) {
+      for_each_tap<kRound, kWideLags>(args, [&](int i, int lag) {
         if (i >= lag) dinputs[i - lag] += taps.at[lag] * dz[i];
       });
     }

@@ -126,6 +126,17 @@ __device__ __forceinline__ void store_one(T* to, float value) {
   store(to, narrow<T>(Floats<1>{value}));
 }
 
+// Calls f(i, lag) for each of N tokens and each tap.
+template <int N, int kLags, typename F>
+__device__ __forceinline__ void for_each_tap(const Filter& filter, F&& f) {
+#pragma unroll
+  for (int lag = 0; lag < kLags; ++lag) {
+    if (lag >= least_width(kLags) && lag >= filter.width) break;
+#pragma unroll
+    for (int i = 0; i < N; ++i) f(i, lag);
+  }
+}
+
 // Whether each channel's taps are one aligned vector.
 PADDLE_OPS_INLINE bool has_whole_taps(const Filter& filter, int lags) {
   return filter.width == lags && is_aligned(filter.weight.data, 16);
@@ -159,8 +170,7 @@ __device__ __forceinline__ void with_taps(const Filter& filter, F&& f) {
       });
     }
   };
-  std::is_same_v<T, float> || filter.weight.dtype == DType::kFloat32 ? as(Tag<float>())
-                                                                     : as(Tag<T>());
+  with_parameter_type<T>(filter.weight.dtype, as);
 }
 
 template <typename T, int kLags>

@@ -31,12 +31,6 @@ __device__ __forceinline__ void for_each_batch(int count, F&& f) {
   }
 }
 
-// Calls f(Tag<T or float>). Loads are in flight together only if they are within one call.
-template <typename T, typename F>
-__device__ __forceinline__ void with_parameter_type(DType dtype, F&& f) {
-  sizeof(T) == 4 || dtype == DType::kFloat32 ? f(Tag<float>()) : f(Tag<T>());
-}
-
 // A thread's columns. Spans are counted from the row's end, so that only a warp's first can be cut
 // short, and the others need no checks.
 template <int kLanes>

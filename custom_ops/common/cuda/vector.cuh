@@ -129,6 +129,12 @@ __device__ __forceinline__ Floats<N> load_parameter(Buffer parameter, int64_t i)
   return widen(load<N>(parameter.as<T>() + i));
 }
 
+// Calls f(Tag<T or float>). Loads are in flight together only if they are within one call.
+template <typename T, typename F>
+__device__ __forceinline__ void with_parameter_type(DType dtype, F&& f) {
+  sizeof(T) == 4 || dtype == DType::kFloat32 ? f(Tag<float>()) : f(Tag<T>());
+}
+
 // One element of any float dtype, for the places where speed does not matter.
 __device__ __forceinline__ float load_element(Buffer from, int64_t i) {
   if (from.dtype == DType::kFloat16) return __half2float(from.as<Half>()[i]);
