@@ -73,14 +73,13 @@ class Keys(InScratch):
             names.append(cache.entry_name("row_norm", ()))
         self.assertEqual(len(set(names)), len(names))
 
-    def test_cover_what_a_family_includes_of_others_and_no_more(self):
+    def test_cover_the_folders_that_a_family_includes_and_no_more(self):
         files = {
             "own/op.cc": '#include <vector>\n#if 0\n#  include "other/cuda/a.cuh"\n#endif\n',
-            "other/cuda/a.cuh": '#include "../b.h"\n',
-            "other/b.h": '#include "other/cuda/a.cuh"\n#include <third/table.inc>\n',
-            "third/table.inc": "",
-            "other/op.cc": '#include "other/private.h"\n',
-            "other/private.h": "",
+            "other/cuda/a.cuh": '#include "own/b.h"\n',
+            "other/kernel.cc": "#include <third/table.h>\n",
+            "third/table.h": "",
+            "unrelated/op.cc": '#include "own/b.h"\n',
         }
         self.use_sources(files)
         covered = []
@@ -199,10 +198,7 @@ class Building(InScratch):
         self.assert_fails("Python.h.*python3-dev")
 
     def test_a_failed_compile_has_the_compilers_words(self):
-        common = self.use_own_sources_and_cache() / "common"
-        shutil.rmtree(common)
-        common.mkdir()
-        (common / "broken.cc").write_text("int f() { return undeclared_name; }\n")
+        self.use_sources({"row_norm/broken.cc": "int f() { return undeclared_name; }\n"})
         self.assert_fails("(?s)compiling broken.cc.*undeclared_name.*paddle_ops info")
 
     def linked_objects(self, family):
@@ -226,17 +222,24 @@ class Building(InScratch):
         for i, name in enumerate(names):
             self.assertIn(f"symbol_{i}".encode(), linked[f"objects/{name}.o"])
 
-    def test_common_objects_are_reused_unless_damaged_or_of_another_compiler(self):
+    def test_a_family_links_the_kernels_of_one_that_it_includes_but_not_its_operators(self):
+        files = {"other/args.h": "", "other/kernel.cc": "int a;", "other/op.cc": "int b;"}
+        self.use_sources({**files, "own/op.cc": '#include "other/args.h"'})
+        self.assertEqual(
+            set(self.linked_objects("own")), {"objects/own/op.cc.o", "objects/other/kernel.cc.o"}
+        )
+
+    def test_objects_are_reused_unless_damaged_or_of_another_compiler(self):
         self.use_sources({"common/a.cc": "int a;", "own/op.cc": "int b;"})
-        archiving = self.use(
-            mock.patch.object(build, "_archive_common", wraps=build._archive_common)
+        compiling = self.use(
+            mock.patch.object(build, "_compile_folder", wraps=build._compile_folder)
         )
         linked = self.linked_objects("own")
-        self.assertEqual((self.linked_objects("own"), archiving.call_count), (linked, 1))
+        self.assertEqual((self.linked_objects("own"), compiling.call_count), (linked, 2))
         os.truncate(next(self.scratch.glob("cache/common-*.zip")), 100)
-        self.assertEqual((self.linked_objects("own"), archiving.call_count), (linked, 2))
+        self.assertEqual((self.linked_objects("own"), compiling.call_count), (linked, 3))
         with mock.patch.object(toolchain, "version_of", lambda command: "99.0.0"):
-            self.assertEqual((self.linked_objects("own"), archiving.call_count), (linked, 3))
+            self.assertEqual((self.linked_objects("own"), compiling.call_count), (linked, 5))
 
     def run_python(self, *arguments, **environment):
         environment = {

@@ -40,7 +40,7 @@ def other_data(drawn):
 def run(case, given):
     """Return the results and the gradients, under incoming gradients that repeat the results."""
     results = getattr(F, case.function)(**given)
-    results = list(results) if isinstance(results, tuple) else [results]
+    results = [r for r in results if r is not None] if isinstance(results, tuple) else [results]
     carrying = [result for result in results if not result.stop_gradient]
     if not carrying:
         return results

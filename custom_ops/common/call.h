@@ -74,6 +74,8 @@ class Call {
 
   // Contiguous, uninitialised memory on the call's place, which lasts as long as the call.
   Operand temporary(const Shape& shape, DType dtype);
+  // Frees a temporary early, after the last kernel that uses it has been launched.
+  virtual void release(const Operand& /*temporary*/) {}
   // These three return a view where they can and a copy where they must. Absent stays absent.
   Operand contiguous(const Operand& tensor);
   Operand reshaped(const Operand& tensor, const Shape& shape);  // any strides

@@ -48,6 +48,10 @@ constexpr DType accumulator_of(DType dtype) {
   return dtype == DType::kFloat64 ? DType::kFloat64 : DType::kFloat32;
 }
 
+constexpr bool is_half(DType dtype) {
+  return dtype == DType::kFloat16 || dtype == DType::kBFloat16;
+}
+
 // Memory whose element type is known at run time. Null stands for an absent argument.
 struct Buffer {
   void* data = nullptr;

@@ -21,7 +21,8 @@ struct Operand : Buffer {
   bool on_gpu = false;
   bool wants_gradient = false;
   Shape shape;
-  Shape strides;  // in elements; may be zero or negative
+  Shape strides;        // in elements; may be zero or negative
+  bool pinned = false;  // a kOrOnHost input that the GPU's kernels can read where it is
 
   explicit operator bool() const { return present; }
 

@@ -2,13 +2,10 @@
 #include <algorithm>
 
 #include "common/checks.h"
-#include "grouped_gemm/args.h"
+#include "grouped_gemm/products.h"
 
 namespace paddle_ops {
 namespace {
-
-// The kernels count rows, columns and groups in 32 bits.
-constexpr int64_t kLongestAxis = int64_t{1} << 30;
 
 Form form_of(const Call& call) {
   const bool trans_lhs = call.flag("trans_lhs"), trans_rhs = call.flag("trans_rhs");
@@ -16,11 +13,6 @@ Form form_of(const Call& call) {
     fail<ValueError>("at most one of trans_lhs and trans_rhs may be True, but both are");
   }
   return trans_lhs ? Form::kTransposedLhs : trans_rhs ? Form::kTransposedRhs : Form::kPlain;
-}
-
-int64_t group_count(const Call& call) {
-  const Operand& tensor = call["batch_sizes"];
-  return tensor ? tensor.dim(0) : call.integers("batch_sizes").size();
 }
 
 int64_t column_count(const Call& call) {
@@ -36,21 +28,6 @@ DType result_dtype(const Call& call) {
                   call.text("out_dtype"));
 }
 
-void expect_sizes(const Shape& sizes, int64_t rows, bool may_leave_rows) {
-  double total = 0;  // cannot wrap round
-  for (size_t group = 0; group < sizes.size(); ++group) {
-    if (sizes[group] < 0) {
-      fail<ValueError>("batch_sizes must not be negative, but batch_sizes[", group, "] is ",
-                       sizes[group]);
-    }
-    total += sizes[group];
-  }
-  if (total == rows || (may_leave_rows && total < rows)) return;
-  fail<ValueError>("batch_sizes must sum to ", may_leave_rows ? "at most " : "", rows,
-                   ", the rows of lhs, but sum to ",
-                   total < 0x1p53 ? to_text(static_cast<int64_t>(total)) : to_text(total));
-}
-
 void check(const Call& call) {
   const Operand &lhs = call.required("lhs"), &rhs = call.required("rhs"), &bias = call["bias"];
   const Form form = form_of(call);
@@ -60,13 +37,7 @@ void check(const Call& call) {
   result_dtype(call);
   expect_rank(lhs, 2, 2, "[M, K]");
 
-  if (const Operand& sizes = call["batch_sizes"]) {
-    expect_index(sizes);
-    expect_rank(sizes, 1, 1, "[G]");
-  } else {
-    expect_sizes(call.integers("batch_sizes"), lhs.dim(0), false);
-  }
-
+  expect_batch_sizes(call, lhs.dim(0));
   const int64_t groups = group_count(call), m = lhs.dim(0), k = lhs.dim(1);
   if (form == Form::kTransposedLhs) {
     expect_rank(rhs, 2, 2, "[M, N] with trans_lhs");
@@ -94,78 +65,9 @@ void declare(Call& call) {
                result_dtype(call));
 }
 
-// The products of one call, which share their groups.
-class Products {
- public:
-  explicit Products(Call& call) : call_(call), groups_{group_count(call), call["lhs"].dim(0)} {
-    const Operand& tensor = call["batch_sizes"];
-    if (!tensor) {
-      groups_.host_sizes = call.integers("batch_sizes").data();
-    } else if (tensor.on_gpu) {
-      groups_.device_sizes = call.contiguous(tensor);
-    } else {
-      for (int64_t group = 0; group < groups_.count; ++group) {
-        sizes_read_.push_back(tensor.index_at(group * tensor.strides[0]));
-      }
-      expect_sizes(sizes_read_, groups_.rows, true);
-      groups_.host_sizes = sizes_read_.data();
-    }
-  }
-
-  // Nothing if `out` is absent.
-  void multiply(const Operand& out, Form form, const Operand& lhs, const Operand& rhs,
-                const Operand& bias = {}) {
-    if (!out.data) return;
-    if (groups_.count == 0 || groups_.rows == 0) return call_.zero(out);
-    if (form != Form::kTransposedLhs && rhs.strides[2] != 1 && rhs.strides[1] == 1 &&
-        rhs.shape[2] > 1) {
-      const Form other = form == Form::kPlain ? Form::kTransposedRhs : Form::kPlain;
-      return multiply(out, other, lhs, rhs.transposed(1, 2), bias);
-    }
-    const GroupedGemm gemm{form,
-                           groups_,
-                           lhs.dim(1),
-                           out.dim(-1),
-                           matrices(lhs),
-                           matrices(rhs),
-                           call_.contiguous(bias),
-                           out};
-    if (!call_.on_gpu()) {
-      grouped_gemm_cpu(gemm, call_);
-    } else if constexpr (kWithCuda) {
-      grouped_gemm_gpu(gemm, call_.gpu());
-    }
-  }
-
-  void sum_rows(const Operand& out, const Operand& values) {
-    if (!out.data) return;
-    if (groups_.rows == 0) return call_.zero(out);
-    const GroupSum sum{groups_, values.dim(1), matrices(values), out};
-    if (!call_.on_gpu()) {
-      group_sum_cpu(sum);
-    } else if constexpr (kWithCuda) {
-      group_sum_gpu(sum, call_.gpu());
-    }
-  }
-
- private:
-  // An axis of one element may have any stride: it gets that of a contiguous tensor.
-  Matrices matrices(const Operand& tensor) {
-    const Operand rows = tensor.strides.back() == 1 ? tensor : call_.contiguous(tensor);
-    Matrices result{rows, rows.dim(-2) > 1 ? rows.stride(-2) : rows.dim(-1)};
-    if (rows.rank() == 3) {
-      result.group_stride = rows.dim(0) > 1 ? rows.stride(0) : rows.dim(1) * result.row_stride;
-    }
-    return result;
-  }
-
-  Call& call_;
-  Groups groups_;
-  Shape sizes_read_;
-};
-
 void forward(Call& call) {
-  Products(call).multiply(call["out"], form_of(call), call["lhs"], call["rhs"], call["bias"]);
+  Products(call, call["lhs"].dim(0))
+      .multiply(call["out"], form_of(call), call["lhs"], call["rhs"], call["bias"]);
 }
 
 // Tensor cores take operands of one dtype. The CPU kernel widens each operand by itself.
@@ -192,7 +94,7 @@ void backward(Call& call) {
     return;
   }
 
-  Products products(call);
+  Products products(call, lhs.dim(0));
   products.sum_rows(dbias, incoming);
   if (!dlhs && !drhs) return;
   const Operand dout = as_operand(call, incoming);

@@ -1,6 +1,6 @@
 // Which GPU kernel takes a call. can_run says what is correct, and select what is fast.
 //
-// `padded` and `split` iteration a product into others, which are chosen for in the same way.
+// `padded` and `split` turn a product into others, which are chosen for in the same way.
 #pragma once
 
 #include <algorithm>

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -66,6 +66,14 @@ class Tolerance:
     ulps: float = 1.0
     noise: float = 16.0
     least_size: float = 1.0  # of the terms, where they may all cancel
+    # For operators that round to half precision between their steps: so many last places of that
+    # dtype join the noise.
+    between_steps: float = 0.0
+
+    def for_inputs(self, dtypes: Iterable[str]) -> Tolerance:
+        """Return the tolerance of a call whose tensors have these dtypes."""
+        half = max((EPSILON[d] for d in dtypes if d in ("float16", "bfloat16")), default=0)
+        return replace(self, noise=self.noise + self.between_steps * half / EPSILON["float32"])
 
     def used(self, actual: np.ndarray, expected: np.ndarray, dtype: str) -> float:
         """Return the largest error as a share of what is allowed: over 1 is a mismatch."""
@@ -124,8 +132,8 @@ def compare(
 
     Arguments go by keyword. The operator runs through both of its entry points.
     """
-    tolerance = tolerance or Tolerance()
     samples = {name: value for name, value in arguments.items() if isinstance(value, Sample)}
+    tolerance = (tolerance or Tolerance()).for_inputs(s.dtype for s in samples.values())
     leaves = [name for name, sample in samples.items() if sample.gradient]
     shares: dict[str, float] = {}
 
@@ -136,6 +144,7 @@ def compare(
 
     with default_place("cpu"):
         exact = materialise(arguments, "cpu", _in_float64)
+        exact.update({name: "float64" for name in ("dtype", "out_dtype") if exact.get(name)})
         expected = _as_list(getattr(reference, function)(**exact))
 
     for recording in (False, True) if leaves else (False,):
@@ -190,4 +199,5 @@ def _in_float64(values: np.ndarray, dtype: str, place: str) -> Tensor:
 
 
 def _as_list(results: Tensor | Sequence[Tensor]) -> list[Tensor]:
-    return list(results) if isinstance(results, (tuple, list)) else [results]
+    listed = results if isinstance(results, (tuple, list)) else [results]
+    return [result for result in listed if result is not None]

@@ -62,26 +62,32 @@ def _build(family: str, archs: Sequence[str], scratch: Path) -> Path:
     started = time.monotonic()
     targets = " and ".join(["the CPU", *(f"sm_{arch}" for arch in archs)])
     _say(f"building {family} for {targets}, once; it is kept in {cache.cache_folder()}")
-    # A finished library serves any machine, but objects link only with the same compilers' work.
-    common = cache.make_once(
-        cache.cache_folder() / f"{cache.entry_name(cache.COMMON, archs, tools.versions)}.zip",
-        lambda common_scratch: _archive_common(tools, common_scratch),
-    )
-    with zipfile.ZipFile(common) as archive:
-        archive.extractall(scratch)
-        common_objects = list(map(Path, archive.namelist()))
-    objects = [*_compile_folder(family, tools, scratch), *common_objects]
-    library = _link(family, tools, [scratch / path for path in objects], scratch)
+    # The family's own folder comes first, since another build may be at work on the others.
+    folders = sorted(cache.folders_of(family), key=lambda folder: folder != family)
+    objects = [path for folder in folders for path in _objects_of(folder, archs, tools, scratch)]
+    objects = [path for path in objects if path.name != "op.cc.o" or path.parent.name == family]
+    library = _link(family, tools, objects, scratch)
     _say(f"built {family} in {time.monotonic() - started:.0f} s")
     return library
 
 
-def _archive_common(tools: Toolchain, scratch: Path) -> Path:
-    path = scratch / "common.zip"
-    with zipfile.ZipFile(path, "w", strict_timestamps=False) as archive:
-        for member in _compile_folder(cache.COMMON, tools, scratch):
-            archive.write(scratch / member, member)
-    return path
+def _objects_of(folder: str, archs: Sequence[str], tools: Toolchain, scratch: Path) -> list[Path]:
+    """Unpack a folder's objects, which are compiled once for all the families that use them."""
+
+    def compile_archive(own_scratch: Path) -> Path:
+        path = own_scratch / "objects.zip"
+        with zipfile.ZipFile(path, "w", strict_timestamps=False) as archive:
+            for member in _compile_folder(folder, tools, own_scratch):
+                archive.write(own_scratch / member, member)
+        return path
+
+    # A finished library serves any machine, but objects link only with the same compilers' work.
+    name = cache.entry_name(folder, archs, tools.versions)
+    with zipfile.ZipFile(
+        cache.make_once(cache.cache_folder() / f"{name}.zip", compile_archive)
+    ) as archive:
+        archive.extractall(scratch)
+        return [scratch / member for member in archive.namelist()]
 
 
 def object_for(source: Path, scratch: Path) -> Path:
@@ -108,7 +114,7 @@ def _compile_folder(folder: str, tools: Toolchain, scratch: Path) -> list[Path]:
         _run(step, tools.compile_command(source, output), scratch)
         return output
 
-    with ThreadPoolExecutor(len(sources)) as pool:
+    with ThreadPoolExecutor(max(len(sources), 1)) as pool:
         return list(pool.map(compile_one, itertools.count(1), sources))
 
 

@@ -39,23 +39,21 @@ def cache_folder() -> Path:
 
 
 def _sources_of(folder: str) -> dict[str, bytes]:
-    """Read the folder's files, the common ones, and all that they include under any condition."""
-    waiting = [
-        path
-        for root in (COMMON, folder)
-        for path in (SOURCES / root).rglob("*")
-        if path.suffix in (".h", ".cc", ".cuh", ".cu")
-    ]
-    contents: dict[str, bytes] = {}
-    while waiting:
-        path = waiting.pop()
-        name = os.path.relpath(path, SOURCES)
-        if name in contents or not path.is_file():
-            continue
-        contents[name] = path.read_bytes()
-        for header in map(os.fsdecode, _INCLUDE.findall(contents[name])):
-            waiting += [path.parent / header, SOURCES / header]
+    """Read the common files, the folder's, and those of each folder that any of them includes."""
+    roots, contents = [COMMON, folder], {}
+    for root in roots:
+        for path in (SOURCES / root).rglob("*"):
+            if path.suffix not in (".h", ".cc", ".cuh", ".cu"):
+                continue
+            text = contents[os.path.relpath(path, SOURCES)] = path.read_bytes()
+            included = {os.fsdecode(name).split("/")[0] for name in _INCLUDE.findall(text)}
+            roots += sorted(name for name in included - set(roots) if (SOURCES / name).is_dir())
     return contents
+
+
+def folders_of(family: str) -> list[str]:
+    """Return the folders whose kernels a family's library holds, its own among them."""
+    return sorted({name.split("/")[0] for name in _sources_of(family)})
 
 
 def entry_name(folder: str, archs: Sequence[str], compilers: Sequence[str] = ()) -> str:

@@ -45,7 +45,7 @@ is_grad_enabled: Callable[[], bool] = (
 
 def dtype_name(dtype: Any) -> str:
     """Return "float32", "bfloat16" and so on, for any of Paddle's ways to spell a dtype."""
-    name = str(getattr(dtype, "name", dtype)).lower()
+    name = str(getattr(dtype, "name", getattr(dtype, "__name__", dtype))).lower()
     return {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}.get(
         name, name.replace("fp8_", "float8_")
     )

@@ -41,7 +41,7 @@ def batched_gemm(
     [[1.0], [20.0], [30.0]]
     """
     if out_dtype is not None:
-        out_dtype = dtype_name(getattr(out_dtype, "__name__", out_dtype))
+        out_dtype = dtype_name(out_dtype)
     return _batched_gemm(
         "batched_gemm",
         lhs=lhs,

@@ -144,6 +144,12 @@ class TensorCall : public Call {
 
   const Gpu& gpu() override { return gpu_; }
 
+  void release(const Operand& temporary) override {
+    for (Tensor& tensor : temporaries_) {
+      if (tensor.defined() && DenseMembers::memory(tensor)->ptr() == temporary.data) tensor = {};
+    }
+  }
+
   void cpu_matmul(const Operand& out, const Operand& lhs, const Operand& rhs, bool transpose_lhs,
                   bool transpose_rhs) override {
     const Tensor result =
@@ -197,6 +203,7 @@ class TensorCall : public Call {
       const bool on_host = op_.inputs[i].traits & kOrOnHost && holds_data(tensors_[i]) &&
                            is_on_host(tensors_[i].place());
       arguments_.inputs[i].on_gpu = gpu && !on_host;
+      arguments_.inputs[i].pinned = on_host && is_pinned(tensors_[i].place());
     }
     if (!gpu) return;
     if constexpr (kWithCuda) {

@@ -28,6 +28,12 @@ struct Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
   }
 
+  // Arrives when this thread's cp.async copies so far are done.
+  __device__ __forceinline__ void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this))
+                 : "memory");
+  }
+
 #if PADDLE_OPS_HOPPER_CODE
   __device__ __forceinline__ void arrive_expecting(uint32_t bytes) {
     asm volatile(

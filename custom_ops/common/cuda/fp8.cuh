@@ -76,7 +76,15 @@ class Fp8Encoder {
                                        : round<Fp8Format::kE5M2>(values);
   }
 
+  // Only rounds.
+  template <int N>
+  __device__ __forceinline__ static Codes<N> e4m3(const Floats<N>& values) {
+    return Fp8Encoder().round<Fp8Format::kE4M3>(values);
+  }
+
  private:
+  Fp8Encoder() = default;
+
   // The inverse of a subnormal scale may overflow, so it is applied in two steps.
   static constexpr float kLift = 0x1p24f;
 

@@ -32,6 +32,22 @@ void dispatch_float(DType dtype, F&& f) {
   return f(Tag<float>());
 }
 
+// Calls f(Tag<Half or BFloat16>).
+template <typename F>
+void dispatch_half(DType dtype, F&& f) {
+  dtype == DType::kFloat16 ? f(Tag<Half>()) : f(Tag<BFloat16>());
+}
+
+// Calls f(Tag<T>, std::integral_constant<int, N>): N elements are a vector, or else N is one.
+template <typename F>
+void dispatch_vectors(DType dtype, bool in_vectors, F&& f) {
+  dispatch_float(dtype, [&](auto tag) {
+    constexpr int kLength = kVectorLength<typename decltype(tag)::type>;
+    in_vectors ? f(tag, std::integral_constant<int, kLength>())
+               : f(tag, std::integral_constant<int, 1>());
+  });
+}
+
 // Calls f(std::true_type or std::false_type).
 template <typename F>
 void dispatch_bool(bool value, F&& f) {

@@ -1,5 +1,6 @@
-// Sums across the threads of a warp or a block, in a fixed order. The whole warp must call them.
-// Across blocks, see ClusterExchange in sm90/cluster.cuh and sum_partials in common/gpu.h.
+// Sums and maxima across the threads of a warp or a block, in a fixed order. The whole warp must
+// call them. Across blocks, see ClusterExchange in sm90/cluster.cuh and sum_partials in
+// common/gpu.h.
 #pragma once
 
 #include "common/cuda/hints.cuh"
@@ -22,7 +23,33 @@ __device__ __forceinline__ Floats<N> warp_sum(const Floats<N>& values, int lanes
   return Floats<N>::from([&](int i) { return warp_sum(values[i], lanes); });
 }
 
-// The same as a loop, which is less code where `lanes` is not a constant. All the sums go down the
+// NaN if either is.
+__device__ __forceinline__ float max_or_nan(float a, float b) {
+  float larger;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(larger) : "f"(a), "f"(b));
+  return larger;
+}
+
+__device__ __forceinline__ float warp_max(float value, int lanes = kWarpSize) {
+#pragma unroll
+  for (int step = kWarpSize / 2; step > 0; step /= 2) {
+    if (step < lanes) value = max_or_nan(value, __shfl_xor_sync(kAllLanes, value, step));
+  }
+  return value;
+}
+
+// The sum over this lane and those before it.
+template <typename Number>
+__device__ __forceinline__ Number warp_prefix_sum(Number value) {
+#pragma unroll
+  for (int step = 1; step < kWarpSize; step *= 2) {
+    const Number before = __shfl_up_sync(kAllLanes, value, step);
+    if (threadIdx.x % kWarpSize >= step) value += before;
+  }
+  return value;
+}
+
+// warp_sum as a loop, which is less code where `lanes` is not a constant. All the sums go down the
 // tree together, which hides its latency.
 template <int N>
 __device__ __forceinline__ Floats<N> warp_sum_rolled(Floats<N> values, int lanes) {

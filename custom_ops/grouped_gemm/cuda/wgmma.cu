@@ -11,7 +11,7 @@
 
 #include "common/cuda/gemm/consumer.cuh"
 #include "common/cuda/gemm/panel_loader.cuh"
-#include "grouped_gemm/cuda/wgmma_epilogue.cuh"
+#include "common/cuda/gemm/store_epilogue.cuh"
 
 namespace paddle_ops {
 namespace {

@@ -1,7 +1,7 @@
 // Hopper's persistent GEMM pipeline. In each block one warp finds tiles, one fills a ring of
 // stages, and two warpgroups multiply (consumer.cuh). A kernel calls run_pipeline() with a loader,
 // which says where a stage's panels come from, and a consumer, whose epilogue says what becomes of
-// the sums.
+// the sums. What TMA cannot move, two more warps copy with cp.async.
 #pragma once
 
 #include "common/cuda/gemm/groups.cuh"
@@ -21,7 +21,13 @@ PADDLE_OPS_INLINE constexpr int row_step_of(Form form) {
   return form == Form::kTransposedLhs ? kPanelSide : 32;
 }
 
-// A kernel parameter. A tile has kBlockColumns for each block of its cluster.
+// With few rows in each group, short tiles make the ring deeper.
+inline int tile_rows_for(const Groups& groups, int most = kMostRowPanels * kPanelSide) {
+  while (most > kPanelSide && most * groups.count >= 4 * groups.rows) most /= 2;
+  return most;
+}
+
+// A kernel parameter. A tile has `block_columns` for each block of its cluster.
 struct PipelinePlan {
   Schedule schedule;
   int cluster;  // 1 or 2
@@ -29,14 +35,16 @@ struct PipelinePlan {
   unsigned* tiles_drawn = nullptr;  // null if blocks take tiles in rotation
   GroupSizes sizes;
 
-  PipelinePlan(const GroupedGemm& gemm, const TileShape& shape, const Gpu& gpu)
+  PipelinePlan(const GroupedGemm& gemm, const TileShape& shape, const Gpu& gpu,
+               int block_columns = kBlockColumns)
       : schedule(gemm, shape),
-        cluster(shape.columns / kBlockColumns),
-        stages(kRingPanels / (kConsumers + shape.rows / kPanelSide)),
-        stage_bytes((kConsumers + shape.rows / kPanelSide) * kPanelBytes),
+        cluster(shape.columns / block_columns),
+        stages(kRingPanels * kPanelSide / (block_columns + shape.rows)),
+        stage_bytes((block_columns + shape.rows) * kPanelRowBytes),
         sizes(gemm.groups, gpu) {}
 };
 
+constexpr int kCopyingThreads = 2 * kWarpSize;
 constexpr int kPipelineThreads = (1 + kConsumers) * kWarpgroupSize;
 constexpr int kSharedPanels = kRingPanels + 2 * kConsumers;
 constexpr int kSignalBytes = 1024;  // the rest of the block's shared memory
@@ -83,16 +91,16 @@ struct PipelineShared {
     publish_barriers();
   }
 
-  __device__ __forceinline__ void init_queue_reads() {
+  __device__ __forceinline__ void init_queue_reads(int copiers) {
 #pragma unroll
-    for (Barrier& read : tile_read) read.init(kConsumers * kWarpgroupSize + kWarpSize);
+    for (Barrier& read : tile_read) read.init(kConsumers * kWarpgroupSize + kWarpSize + copiers);
     publish_barriers();
   }
 
-  __device__ __forceinline__ void init_ring(int cluster) {
+  __device__ __forceinline__ void init_ring(int cluster, int copiers) {
 #pragma unroll
     for (int stage = 0; stage < kMostStages; ++stage) {
-      filled[stage].init(1);
+      filled[stage].init(1 + copiers);
       emptied[stage].init(cluster * kConsumers * kWarpgroupSize / kWarpSize);
     }
     publish_barriers();
@@ -187,32 +195,57 @@ __device__ __forceinline__ void load_tiles(const PipelinePlan& plan, PipelineSha
   }
 }
 
+// By the two copying warps. All their lanes call copier.begin() for each tile, and copy() for each
+// stage.
+template <typename Copier>
+__device__ __forceinline__ void copy_tiles(const PipelinePlan& plan, PipelineShared& shared,
+                                           Copier copier) {
+  RingPosition ring;
+  for (unsigned iteration = 0;; ++iteration) {
+    const Tile tile = shared.wait_for_tile(iteration);
+    if (tile.rows == 0) return;
+    copier.begin(tile);
+#pragma unroll 1
+    for (int stage = 0; stage < stages_of(tile); ++stage, ring.advance(plan)) {
+      shared.emptied[ring.stage].wait(ring.parity ^ 1);
+      if (tile.depth > 0) copier.copy(ring, tile, stage * kPanelSide);
+      shared.filled[ring.stage].arrive_after_copies();
+    }
+  }
+}
+
 __device__ __forceinline__ int rank_in_pair(const PipelinePlan& plan) {
   return blockIdx.x & (plan.cluster - 1);
 }
 
 // By every thread of the block. prepare(warp) runs while the barriers are set up, load() in the
-// loading warp, and consume(consumer) in each multiplying warpgroup.
-template <typename Prepare, typename Load, typename Consume>
+// loading warp, consume(consumer) in each multiplying warpgroup, and copy(), if given, in the
+// copying warps.
+template <typename Prepare, typename Load, typename Consume, typename Copy = std::nullptr_t>
 __device__ __forceinline__ void run_pipeline(const PipelinePlan& plan, PipelineShared& shared,
-                                             Prepare prepare, Load load, Consume consume) {
+                                             Prepare prepare, Load load, Consume consume,
+                                             Copy copy = nullptr) {
+  constexpr int kCopiers = std::is_null_pointer_v<Copy> ? 0 : kCopyingThreads;
   const int warp = same_in_warp(threadIdx.x / kWarpSize);
   const bool schedules = warp == 0 && rank_in_pair(plan) == 0, loads = warp == 1;
   Scheduler scheduler(plan);
-  if (loads && elected()) shared.init_ring(plan.cluster);
+  if (loads && elected()) shared.init_ring(plan.cluster, kCopiers);
   if (warp == 3 && elected()) shared.init_queue();
-  if (warp == 4 && elected()) shared.init_queue_reads();
+  if (warp == 4 && elected()) shared.init_queue_reads(kCopiers);
   arrive_at_cluster();
   if (schedules) scheduler.find_first_tile();
   prepare(warp);
   wait_for_cluster();
 
   if (const int warpgroup = warp / 4; warpgroup == 0) {
-    shrink_registers<40>();
+    shrink_registers<kCopiers ? 56 : 40>();
     if (schedules) scheduler.run(shared);
     if (loads) load();
+    if constexpr (kCopiers > 0) {
+      if (warp >= 2) copy();
+    }
   } else {
-    grow_registers<232>();
+    grow_registers<kCopiers ? 224 : 232>();
     consume(warpgroup - 1);
   }
   // No block may leave while the other can still signal it.

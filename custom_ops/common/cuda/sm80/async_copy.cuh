@@ -6,10 +6,14 @@
 namespace paddle_ops {
 
 // One thread copies 16 aligned bytes, or writes zeros if not `valid`.
-__device__ __forceinline__ void copy_async(void* to, const void* from, bool valid = true) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+__device__ __forceinline__ void copy_async(uint32_t to, const void* from, bool valid = true) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
                "r"(valid ? 16 : 0)
                : "memory");
+}
+
+__device__ __forceinline__ void copy_async(void* to, const void* from, bool valid = true) {
+  copy_async(shared_address(to), from, valid);
 }
 
 // The same for four aligned bytes.

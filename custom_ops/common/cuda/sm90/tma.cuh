@@ -107,6 +107,33 @@ __device__ __forceinline__ void store_panel(const CUtensorMap& map, PanelAt at, 
       : "memory");
 }
 
+// Copies of adjacent bytes, which need no map. Addresses and sizes are multiples of 16.
+__device__ __forceinline__ void load_bytes(uint32_t to, const void* from, uint32_t bytes,
+                                           Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(to),
+      "l"(from), "r"(bytes), "r"(shared_address(&barrier))
+      : "memory");
+}
+
+__device__ __forceinline__ void multicast_bytes(uint32_t to, const void* from, uint32_t bytes,
+                                                Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+      " [%0], [%1], %2, [%3], %4;" ::"r"(to),
+      "l"(from), "r"(bytes), "r"(shared_address(&barrier)), "h"(uint16_t{3})
+      : "memory");
+}
+
+__device__ __forceinline__ void store_bytes(void* to, uint32_t from, uint32_t bytes) {
+  asm volatile(
+      "cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2; cp.async.bulk.commit_group;" ::
+          "l"(to),
+      "r"(from), "r"(bytes)
+      : "memory");
+}
+
 // Waits until this thread's stores have read their shared memory.
 __device__ __forceinline__ void wait_for_panel_stores() {
   asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");

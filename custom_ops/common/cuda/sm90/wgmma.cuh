@@ -1,4 +1,4 @@
-// Hopper's warpgroup matrix product, on 16-bit operands in shared memory.
+// Hopper's warpgroup matrix product.
 #pragma once
 
 #include "common/cuda/barrier.cuh"
@@ -86,16 +86,42 @@ __device__ __forceinline__ void wgmma(Sums& sums, uint64_t a, uint64_t b, bool a
   PADDLE_OPS_WGMMA(256);
 }
 
-// The same for a 64 × 64 result, always adding.
+// The same for a 64 × 64 result.
 template <typename T, bool kTransposeA, bool kTransposeB>
-__device__ __forceinline__ void wgmma(PanelSums& sums, uint64_t a, uint64_t b) {
-#define PADDLE_OPS_PANEL_WGMMA(type)                                                               \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type " {" PADDLE_OPS_SUMS_64 \
-               "}, %32, %33, 1, 1, 1, %34, %35;"                                                   \
-               : PADDLE_OPS_BIND_16(0), PADDLE_OPS_BIND_16(16)                                     \
-               : "l"(a), "l"(b), "n"(int{kTransposeA}), "n"(int{kTransposeB}))
+__device__ __forceinline__ void wgmma(PanelSums& sums, uint64_t a, uint64_t b, bool add = true) {
+#define PADDLE_OPS_PANEL_WGMMA(type)                                                       \
+  asm volatile(                                                                            \
+      "{ .reg .pred add; setp.ne.b32 add, %34, 0;"                                         \
+      " wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type " {" PADDLE_OPS_SUMS_64 \
+      "}, %32, %33, add, 1, 1, %35, %36; }"                                                \
+      : PADDLE_OPS_BIND_16(0), PADDLE_OPS_BIND_16(16)                                      \
+      : "l"(a), "l"(b), "r"(int{add}), "n"(int{kTransposeA}), "n"(int{kTransposeB}))
   if constexpr (std::is_same_v<T, Half>) PADDLE_OPS_PANEL_WGMMA("f16");
   if constexpr (std::is_same_v<T, BFloat16>) PADDLE_OPS_PANEL_WGMMA("bf16");
+}
+
+// The same with a in registers: four words, which hold 16 columns of a result, rounded in pairs.
+template <typename T, bool kTransposeB>
+__device__ __forceinline__ void wgmma(PanelSums& sums, const uint32_t* a, uint64_t b, bool add) {
+#define PADDLE_OPS_REGISTER_WGMMA(type)                                                    \
+  asm volatile(                                                                            \
+      "{ .reg .pred add; setp.ne.b32 add, %37, 0;"                                         \
+      " wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type " {" PADDLE_OPS_SUMS_64 \
+      "}, {%32, %33, %34, %35}, %36, add, 1, 1, %38; }"                                    \
+      : PADDLE_OPS_BIND_16(0), PADDLE_OPS_BIND_16(16)                                      \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{add}), "n"(int{kTransposeB}))
+  if constexpr (std::is_same_v<T, Half>) PADDLE_OPS_REGISTER_WGMMA("f16");
+  if constexpr (std::is_same_v<T, BFloat16>) PADDLE_OPS_REGISTER_WGMMA("bf16");
+}
+
+// For e4m3fn operands, a of 64 × 32 and b of 128 × 32. Its sums are less exact than float32's.
+__device__ __forceinline__ void wgmma_fp8(float (&sums)[64], uint64_t a, uint64_t b, bool add) {
+  asm volatile(
+      "{ .reg .pred add; setp.ne.b32 add, %66, 0;"
+      " wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3"
+      " {" PADDLE_OPS_SUMS_128 "}, %64, %65, add, 1, 1; }"
+      : PADDLE_OPS_BIND_64(0)
+      : "l"(a), "l"(b), "r"(int{add}));
 }
 
 __device__ __forceinline__ void begin_wgmmas() {
@@ -118,6 +144,20 @@ __device__ __forceinline__ void wait_for_wgmmas(PanelSums& sums) {
                : PADDLE_OPS_BIND_16(0), PADDLE_OPS_BIND_16(16)
                :
                : "memory");
+}
+
+// Keeps the compiler from moving the uses of registers across this point.
+template <int N>
+__device__ __forceinline__ void fence_registers(float (&sums)[N]) {
+#pragma unroll
+  for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
+}
+
+// Until at most kPending committed groups are left. Those before them wrote these results.
+template <int kPending, typename... Results>
+__device__ __forceinline__ void wait_for_results(Results&... results) {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+  (fence_registers(results), ...);
 }
 
 __device__ __forceinline__ void sync_warpgroup(int warpgroup) {

@@ -3,7 +3,7 @@
 
 #include "common/cuda/gemm/pipeline.cuh"
 #include "common/cuda/predicated.cuh"
-#include "common/cuda/sm90/stmatrix.cuh"
+#include "common/cuda/sm90/fragments.cuh"
 
 namespace paddle_ops {
 
@@ -27,16 +27,15 @@ struct Destination {
 #if PADDLE_OPS_HOPPER_CODE
 
 // A warpgroup's finished tile. It waits in registers, rounded, and leaves a panel at a time while
-// the tensor cores work on the next tile.
-template <typename T, Form kForm>
+// the tensor cores work on the next tile. With kTransposed, which needs a transposed lhs, each
+// matrix of the result is stored as [N, K].
+template <typename T, Form kForm, bool kTransposed = false>
 struct StoreEpilogue {
-  static constexpr int kPanelWords = kPanelBytes / 4 / kWarpgroupSize;
-
   const Destination& to;
   const PipelinePlan& plan;
   PipelineShared& shared;
   const int consumer;
-  uint32_t words[kMostRowPanels][kPanelWords];
+  PanelWords words[kMostRowPanels];
   int group, row, end_row, column;
   int panels_left = 0;
   int buffer = 0;
@@ -59,35 +58,28 @@ struct StoreEpilogue {
     group = tile.group, row = tile.row, end_row = tile.row + tile.rows, column = tile.column;
     panels_left = to.float_out ? 0 : ceil_div<unsigned>(tile.rows, kPanelSide);
 #pragma unroll
-    for (int i = 0; i < kMostRowPanels * kPanelWords; ++i) {
-      words[i / kPanelWords][i % kPanelWords] =
-          narrow<T>(Floats<2>{sums[2 * i], sums[2 * i + 1]}).words[0];
-    }
+    for (int i = 0; i < kMostRowPanels; ++i) round_panel<T>(words[i], sums + i * kPanelSums);
     if (__builtin_expect(to.float_out != nullptr, false)) store_floats(sums, tile);
   }
 
   __device__ __forceinline__ void store_one_panel(bool is_last = false) {
     const int panel = --panels_left;
-    const int lane = threadIdx.x % kWarpSize, warp = threadIdx.x % kWarpgroupSize / kWarpSize;
+    const int warp = threadIdx.x % kWarpgroupSize / kWarpSize;
     const uint32_t staged =
         shared_address(shared.panels[kRingPanels + 2 * consumer + (buffer ^= 1)]);
-    const int own_row = lane / 16 * 8 + lane % 8, vector = 2 * warp + lane / 8 % 2;
-    const uint32_t own = staged + own_row * kPanelRowBytes + (vector ^ lane % 8) * 16;
 #pragma unroll
     for (int candidate = 0; candidate < kMostRowPanels; ++candidate) {
-      if (candidate != panel) continue;  // registers cannot be indexed
-#pragma unroll
-      for (int i = 0; i < kPanelWords / 4; ++i) {
-        store_four_blocks<true>(own + i * 16 * kPanelRowBytes, &words[candidate][4 * i]);
-      }
+      // Registers cannot be indexed.
+      if (candidate == panel) store_fragments<!kTransposed>(staged, words[candidate]);
     }
     fence_async_proxy();
     if (!is_last) wait_for_panel_stores();  // frees the other buffer for the next panel
     sync_warpgroup(consumer);
     if (warp > 0 || !elected()) return;
     const int first = row + panel * kPanelSide;
-    const PanelAt at = kForm == Form::kTransposedLhs ? PanelAt{column, first, group}
-                                                     : rows_to_store(column, first, end_row);
+    const PanelAt at = kTransposed                     ? PanelAt{first, column, group}
+                       : kForm == Form::kTransposedLhs ? PanelAt{column, first, group}
+                                                       : rows_to_store(column, first, end_row);
     store_panel(to.map, at, staged);
   }
 
