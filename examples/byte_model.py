@@ -22,25 +22,6 @@ class Cache:
     conv_states: dict[int, Tensor] = field(default_factory=dict)
 
 
-class Routing:
-    """Sorts tokens by the experts that they chose, and mixes the experts' answers."""
-
-    def __init__(self, scores: Tensor) -> None:
-        weights, chosen = paddle.topk(paddle.nn.functional.softmax(scores), EXPERTS_A_TOKEN)
-        self._weights = weights.reshape([-1, EXPERTS_A_TOKEN, 1])
-        self._order = paddle.argsort(chosen.flatten())
-        # The counts stay on the device: the grouped GEMM reads them there.
-        self.sizes = paddle.nn.functional.one_hot(chosen.flatten(), EXPERTS).sum(0).astype("int64")
-
-    def to_experts(self, x: Tensor) -> Tensor:
-        return paddle.gather(x.flatten(0, 1), self._order // EXPERTS_A_TOKEN)
-
-    def from_experts(self, answers: Tensor, like: Tensor) -> Tensor:
-        answers = paddle.gather(answers, paddle.argsort(self._order))
-        mixed = answers.reshape([-1, EXPERTS_A_TOKEN, like.shape[-1]]) * self._weights
-        return mixed.sum(1).reshape(like.shape)
-
-
 class Block(paddle.nn.Layer):
     """A gated causal convolution, then a routed mixture of experts."""
 
@@ -52,9 +33,7 @@ class Block(paddle.nn.Layer):
         self.conv_gate = paddle.nn.Linear(width, width)
         self.conv_out = paddle.nn.Linear(width, width)
         self.expert_norm = nn.RMSNorm(width)
-        self.router = paddle.nn.Linear(width, EXPERTS)
-        self.up = nn.GroupedLinear(EXPERTS, width, 2 * width)
-        self.down = nn.GroupedLinear(EXPERTS, width, width)
+        self.experts = nn.MoE(width, width, EXPERTS, EXPERTS_A_TOKEN, renormalize=False)
 
     def forward(self, hidden: Tensor, conv_state: Tensor | None) -> tuple[Tensor, Tensor]:
         x = self.conv_norm(hidden)
@@ -64,9 +43,7 @@ class Block(paddle.nn.Layer):
             mixed = self.conv.step(x, conv_state)
         update = self.conv_out(mixed * self.conv_gate(x))
         x, hidden = functional.fused_add_rms_norm(update, hidden, self.expert_norm.weight)
-        routing = Routing(self.router(x))
-        inner = functional.silu_and_mul(self.up(routing.to_experts(x), routing.sizes))
-        return hidden + routing.from_experts(self.down(inner, routing.sizes), x), conv_state
+        return hidden + self.experts(x), conv_state
 
 
 class ByteModel(paddle.nn.Layer):
@@ -120,10 +97,7 @@ class ReferenceModel(ByteModel):
         )
         update = block.conv_out(mixed * block.conv_gate(x))
         x, hidden = reference.fused_add_rms_norm(update, hidden, block.expert_norm.weight)
-        routing = Routing(block.router(x))
-
-        def experts(layer: nn.GroupedLinear, rows: Tensor) -> Tensor:
-            return reference.batched_gemm(rows, layer.weight, routing.sizes, bias=layer.bias)
-
-        inner = reference.silu_and_mul(experts(block.up, routing.to_experts(x)))
-        return hidden + routing.from_experts(experts(block.down, inner), x)
+        layer, tokens = block.experts, x.flatten(0, 1)
+        weights, ids = reference.moe_route(tokens @ layer.router.weight, layer.k, **layer.routing)
+        y = reference.moe_experts(tokens, layer.gate_up_proj, layer.down_proj, ids, weights)
+        return hidden + y.reshape(x.shape)

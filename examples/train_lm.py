@@ -20,7 +20,7 @@ from byte_model import VOCABULARY, ByteModel, Cache, ReferenceModel
 
 import paddle_ops
 
-FAMILIES = ("row_norm", "causal_conv", "engram", "elementwise", "grouped_gemm")
+FAMILIES = ("row_norm", "causal_conv", "engram", "grouped_gemm", "moe")
 CONTEXT = 64
 PROMPT_BYTES = 24
 
