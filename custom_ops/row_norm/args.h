@@ -1,8 +1,9 @@
-// What the CPU and GPU kernels of all six row norms are given. formulas.h names the terms.
+// What the CPU and GPU kernels of all the row norms are given. formulas.h names the terms.
 #pragma once
 
 #include "common/fp8.h"
 #include "common/gpu.h"
+#include "row_norm/formulas.h"
 
 namespace paddle_ops {
 
@@ -28,7 +29,13 @@ struct RowNorm {
   int64_t rows_per_sample = 0;
   Rows weight, bias, gate;
   double weight_offset = 1;  // the whole multiplier where there is no weight
-  Buffer statistics;         // a RowStatistics for each row
+  Buffer statistics;         // a RowStatistics for each row; with a row_gate, only its rstd
+  bool adds = false;
+  Rows x_gate;  // a row for each sample
+  Rows row_gate;
+  GateActivation activation;  // of row_gate
+  // If not zero, so many samples take turns: they are the groups of a gated norm's columns.
+  int64_t interleaved = 0;
 
   int64_t samples() const { return rows / rows_per_sample; }
 
@@ -36,10 +43,29 @@ struct RowNorm {
     return weight ? weight.dtype : bias ? bias.dtype : otherwise;
   }
 
-  PADDLE_OPS_INLINE bool per_token() const { return modulated && rows_per_sample == 1; }
+  PADDLE_OPS_INLINE bool per_token() const {
+    return modulated && rows_per_sample == 1 && !adds && !row_gate;
+  }
 
   PADDLE_OPS_INLINE int64_t sample_of(int64_t row) const {
+    if (interleaved) return row % interleaved;
     return !modulated ? 0 : rows_per_sample == 1 ? row : row / rows_per_sample;
+  }
+
+  template <typename Real>
+  PADDLE_OPS_INLINE void keep(int64_t row, const RowStatistics<Real>& measured) const {
+    if (!row_gate) statistics.as<RowStatistics<Real>>()[row] = measured;
+    if (row_gate) statistics.as<Real>()[row] = measured.rstd;
+  }
+
+  template <typename Real>
+  PADDLE_OPS_INLINE RowStatistics<Real> kept(int64_t row) const {
+    if (row_gate) return {0, statistics.as<Real>()[row], 0};
+    return statistics.as<RowStatistics<Real>>()[row];
+  }
+
+  PADDLE_OPS_INLINE int64_t row_of(int64_t sample, int64_t index) const {
+    return interleaved ? index * interleaved + sample : sample * rows_per_sample + index;
   }
 };
 
@@ -56,7 +82,9 @@ struct RowNormBackward : RowNorm {
   Rows s;  // x, or the fused sum
   Rows dy, dsum;
   Rows dx, dresidual;
-  Rows dweight, dbias, dgate;
+  Rows dweight, dbias, dgate;  // the last is that of gate or of x_gate
+  Rows x;                      // only for that of x_gate
+  Rows drow_gate;
 };
 
 void row_norm_forward_cpu(const RowNormForward& args);

@@ -1,13 +1,30 @@
-// All six row norms are one formula, with some of its terms absent:
+// All the row norms are one formula, with some of its terms absent:
 //
-//   s = x + residual      n = (s − mean)·rstd      y = gate·((weight + offset)·n + bias)
+//   s = x_gate·x + residual      n = (s − mean)·rstd      y = gate·((weight + offset)·n + bias)
 //
-// The adaptive norms' scale and shift are a weight and a bias that differ between samples.
+// The adaptive norms' scale and shift are a weight and a bias that differ between samples, as their
+// gates do. The gated RMS norm has a gate for each row, whose activation multiplies y, or else x.
 #pragma once
 
 #include "common/maths.h"
 
 namespace paddle_ops {
+
+struct GateActivation {
+  bool is_sigmoid = false;  // or SiLU
+  bool before_norm = false;
+
+  // Each takes z and its sigmoid.
+  template <typename Real>
+  PADDLE_OPS_INLINE Real value(Real z, Real s) const {
+    return (is_sigmoid ? 1 : z) * s;
+  }
+
+  template <typename Real>
+  PADDLE_OPS_INLINE Real slope(Real z, Real s) const {
+    return (is_sigmoid ? 0 : s) + value(z, s) * (1 - s);
+  }
+};
 
 // What forward keeps of a row. The mean is split into `pivot`, a value near it, and a remainder,
 // so that a large mean costs no precision.

@@ -1,5 +1,5 @@
-// Three operators serve the six norms. They differ only in their tensors: the fused add keeps its
-// sum for backward, not its inputs.
+// The operators of the row norms differ only in their tensors. Those that add keep their sum for
+// backward, not their inputs.
 
 #include <algorithm>
 
@@ -11,19 +11,20 @@
 namespace paddle_ops {
 namespace {
 
-enum class Form { kPlain, kAdd, kAdaptive };
+enum class Form { kPlain, kAdd, kAdaptive, kAddAdaptive, kGated };
 
-constexpr const char* weight_name(Form form) {
-  return form == Form::kAdaptive ? "scale" : "weight";
-}
-constexpr const char* bias_name(Form form) { return form == Form::kAdaptive ? "shift" : "bias"; }
+constexpr bool adds(Form form) { return form == Form::kAdd || form == Form::kAddAdaptive; }
+constexpr bool adapts(Form form) { return form == Form::kAdaptive || form == Form::kAddAdaptive; }
+
+constexpr const char* weight_name(Form form) { return adapts(form) ? "scale" : "weight"; }
+constexpr const char* bias_name(Form form) { return adapts(form) ? "shift" : "bias"; }
 constexpr const char* offset_name(Form form) {
-  return form == Form::kAdaptive ? "scale_offset" : "weight_offset";
+  return adapts(form) ? "scale_offset" : "weight_offset";
 }
 
 // How many trailing axes make a row.
 int row_rank(const Call& call, Form form) {
-  if (form == Form::kAdaptive) return 1;
+  if (adapts(form) || form == Form::kGated) return 1;
   if (call.has("normalized_shape")) return call.integers("normalized_shape").size();
   const Operand& parameter = call["weight"] ? call["weight"] : call["bias"];
   return parameter ? parameter.rank() : 1;
@@ -61,6 +62,19 @@ void check_modulation(const Call& call, const Operand& x) {
   }
 }
 
+void check_gating(const Call& call, const Operand& x) {
+  expect_dtype(call.required("gate"), x.dtype, "like x");
+  expect_shape(call["gate"], x.shape, "like x");
+  expect_dtype_or_float32(call["weight"], x);
+  expect_shape(call["weight"], {x.dim(-1)}, "like the last axis of x");
+  call.choice("activation", {"silu", "sigmoid"});
+  call.flag("norm_before_gate");
+  if (!call.has("group_size")) return;
+  if (const int64_t size = call.integer("group_size"); size < 1 || x.dim(-1) % size != 0) {
+    fail<ValueError>("group_size must divide the ", x.dim(-1), " columns of x, but is ", size);
+  }
+}
+
 template <Form kForm>
 void check(const Call& call) {
   const Operand& x = call["x"];
@@ -68,11 +82,12 @@ void check(const Call& call) {
   expect_rank(x, 1, INT32_MAX, "[..., D]");
   expect_non_negative(call, "epsilon");
   expect_finite(call, offset_name(kForm));
-  if (kForm == Form::kAdaptive) return check_modulation(call, x);
-  if (kForm == Form::kAdd) {
+  if (adds(kForm)) {
     expect_dtype_or_float32(call.required("residual"), x);
     expect_shape(call["residual"], x.shape, "like x");
   }
+  if (adapts(kForm)) return check_modulation(call, x);
+  if (kForm == Form::kGated) return check_gating(call, x);
   check_parameters(call, x);
   expect_fp8_output(call);
 }
@@ -81,10 +96,12 @@ template <Form kForm>
 void declare(Call& call) {
   const Operand& x = call["x"];
   call.declare("y", x.shape, output_dtype(call, x.dtype));
-  if (kForm == Form::kAdd) call.declare("sum", x.shape, call["residual"].dtype);
+  if (adds(kForm)) call.declare("sum", x.shape, call["residual"].dtype);
   if (!call.records() && !call.flag("keep_statistics")) return;
   Shape statistics = x.dims(0, x.rank() - row_rank(call, kForm));
-  statistics.push_back(sizeof(RowStatistics<float>) / sizeof(float));
+  if (call.has("group_size"))
+    statistics.push_back(x.dim(-1) < 0 ? -1 : x.dim(-1) / call.integer("group_size"));
+  statistics.push_back(kForm == Form::kGated ? 1 : sizeof(RowStatistics<float>) / sizeof(float));
   call.declare("statistics", statistics, accumulator_of(x.dtype));
 }
 
@@ -102,14 +119,23 @@ Rows rows_of(Call& call, const Operand& tensor, int64_t width) {
 RowNorm describe(Call& call, Form form, const Operand& s) {
   RowNorm norm;
   norm.width = product(s.dims(s.rank() - row_rank(call, form), s.rank()));
+  if (call.has("group_size")) norm.width = call.integer("group_size");
   norm.rows = s.numel() / norm.width;
   norm.center = call.flag("center");
-  norm.modulated = form == Form::kAdaptive;
+  norm.adds = adds(form);
   const Operand& weight = call[weight_name(form)];
+  if (form == Form::kGated && weight.numel() > norm.width)
+    norm.interleaved = weight.numel() / norm.width;
+  norm.modulated = adapts(form) || norm.interleaved;
   norm.rows_per_sample = norm.modulated ? s.numel() / weight.numel() : norm.rows;
   norm.weight = rows_of(call, weight, norm.width);
-  norm.bias = rows_of(call, call[bias_name(form)], norm.width);
-  if (norm.modulated) norm.gate = rows_of(call, call["gate"], norm.width);
+  if (form == Form::kGated) {
+    norm.row_gate = rows_of(call, call["gate"], norm.width);
+    norm.activation = {call.text("activation") == "sigmoid", !call.flag("norm_before_gate")};
+  } else {
+    norm.bias = rows_of(call, call[bias_name(form)], norm.width);
+  }
+  if (adapts(form)) (norm.adds ? norm.x_gate : norm.gate) = rows_of(call, call["gate"], norm.width);
   if (weight) norm.weight_offset = call.number(offset_name(form));
   norm.statistics = call["statistics"];
   return norm;
@@ -123,7 +149,7 @@ void forward(Call& call) {
   args.epsilon = call.number("epsilon");
   args.x = rows_of(call, x, args.width);
   args.y = rows_of(call, call["y"], args.width);
-  if (kForm == Form::kAdd) {
+  if (adds(kForm)) {
     args.residual = rows_of(call, call["residual"], args.width);
     args.sum = rows_of(call, call["sum"], args.width);
   }
@@ -138,16 +164,16 @@ void forward(Call& call) {
 
 template <Form kForm>
 void backward(Call& call) {
-  const Operand& s = call[kForm == Form::kAdd ? "sum" : "x"];
+  const Operand& s = call[adds(kForm) ? "sum" : "x"];
   const auto gradient_like_itself = [&](const char* name) {
     return call.new_gradient(name, call[name].shape);
   };
   const Operand dx = call.new_gradient("x", s.shape);
-  const Operand dresidual =
-      kForm == Form::kAdd ? call.new_gradient("residual", s.shape) : Operand();
+  const Operand dresidual = adds(kForm) ? call.new_gradient("residual", s.shape) : Operand();
   const Operand dweight = gradient_like_itself(weight_name(kForm));
-  const Operand dbias = gradient_like_itself(bias_name(kForm));
-  const Operand dgate = kForm == Form::kAdaptive ? gradient_like_itself("gate") : Operand();
+  const Operand dbias = kForm == Form::kGated ? Operand() : gradient_like_itself(bias_name(kForm));
+  const Operand dgate =
+      adapts(kForm) || kForm == Form::kGated ? gradient_like_itself("gate") : Operand();
   if (s.numel() == 0) {
     for (const Operand* sum_over_nothing : {&dweight, &dbias, &dgate}) call.zero(*sum_over_nothing);
     return;
@@ -162,12 +188,13 @@ void backward(Call& call) {
     call.zero(zeros);
     args.dy = {zeros, 0, (zeros + args.width).data};
   }
-  if (kForm == Form::kAdd) args.dsum = rows(call.gradient_of("sum"));
+  if (adds(kForm)) args.dsum = rows(call.gradient_of("sum"));
   args.dx = rows(dx);
   args.dresidual = rows(dresidual);
   args.dweight = rows(dweight);
   args.dbias = rows(dbias);
-  args.dgate = rows(dgate);
+  (kForm == Form::kGated ? args.drow_gate : args.dgate) = rows(dgate);
+  if (args.x_gate && dgate) args.x = rows(call["x"]);
 
   if (!call.on_gpu()) {
     row_norm_backward_cpu(args);
@@ -205,6 +232,16 @@ std::vector<Operator> family_operators() {
                                       {"shift", kKeptActivation},
                                       {"gate", kKeptActivation}},
                                      {y, statistics}),
+      make_operator<Form::kAddAdaptive>("add_adaptive_row_norm",
+                                        {{"x", kKeptActivation, "gate"},
+                                         {"residual", kDifferentiable | kAccumulator},
+                                         {"scale", kKeptActivation},
+                                         {"shift", kKeptActivation},
+                                         {"gate", kKeptActivation}},
+                                        {y, {"sum", kDifferentiable | kSaved}, statistics}),
+      make_operator<Form::kGated>("gated_row_norm",
+                                  {{"x", kKeptActivation}, {"gate", kKeptActivation}, weight},
+                                  {y, statistics}),
   };
 }
 

@@ -36,16 +36,19 @@ enum class ForwardKernel { kGeneral, kNarrow, kWide };
 constexpr KernelNames<3> kForwardKernels{"row_norm_forward", {"general", "narrow", "wide"}};
 
 inline bool has_aligned_inputs(const RowNormForward& args) {
-  return are_aligned(args.width, args.x.dtype,
-                     {args.x, args.residual, args.weight, args.bias, args.gate});
+  return are_aligned(
+      args.width, args.x.dtype,
+      {args.x, args.residual, args.weight, args.bias, args.gate, args.x_gate, args.row_gate});
 }
 
 // What the narrow and the wide kernel both need.
 inline bool fits_aligned_forward(const RowNormForward& args) {
   if (args.writes_fp8 || (args.bias && !args.center)) return false;
+  if (args.interleaved || args.activation.before_norm) return false;
   if (args.residual && args.residual.dtype != args.x.dtype) return false;
   return args.rows <= INT32_MAX && has_aligned_inputs(args) &&
-         have_32_bit_strides({args.x, args.residual, args.weight, args.bias, args.gate});
+         have_32_bit_strides({args.x, args.residual, args.weight, args.bias, args.gate, args.x_gate,
+                              args.row_gate});
 }
 
 // How many vectors of a row fit in the registers of one of the wide kernel's threads.
@@ -59,7 +62,7 @@ inline bool can_run(ForwardKernel kernel, const RowNormForward& args, const Devi
     case ForwardKernel::kNarrow:  // one warp of four vectors a lane, at most
       return vectors <= 32 * 4 && fits_aligned_forward(args);
     case ForwardKernel::kWide: {  // from two warps of two vectors a lane, to a whole block
-      const int most = most_vectors_per_thread(args.residual || args.gate,
+      const int most = most_vectors_per_thread(args.residual || args.gate || args.row_gate,
                                                args.parameter_dtype(args.x.dtype) != args.x.dtype);
       return vectors > 32 * 2 && vectors <= 1024 * most && fits_aligned_forward(args);
     }
@@ -102,7 +105,8 @@ inline int64_t warps_in_row(const RowNormBackward& args) {
 
 inline bool has_aligned_inputs(const RowNormBackward& args) {
   return are_aligned(args.width, args.dy.dtype,
-                     {args.s, args.dy, args.dsum, args.weight, args.bias, args.gate});
+                     {args.s, args.dy, args.dsum, args.weight, args.bias, args.gate, args.x,
+                      args.x_gate, args.row_gate});
 }
 
 constexpr int most_warps_in_separate_row(bool modulated) { return modulated ? 16 : 32; }
@@ -152,6 +156,7 @@ struct WarpGroups {
 
 inline bool can_run(BackwardKernel kernel, const RowNormBackward& args, const Device& device) {
   if (kernel == BackwardKernel::kGeneral) return true;
+  if (args.x_gate || args.row_gate) return false;
   // Both count rows in 32 bits, and neither has an RMS norm with a bias.
   if (args.rows > INT32_MAX / 2 || (args.dbias && !args.center)) return false;
   if (kernel == BackwardKernel::kSeparateRows) {

@@ -9,6 +9,8 @@ from .._extension.call import operator
 _row_norm = operator("row_norm", "row_norm")
 _add_row_norm = operator("row_norm", "add_row_norm")
 _adaptive_row_norm = operator("row_norm", "adaptive_row_norm")
+_add_adaptive_row_norm = operator("row_norm", "add_adaptive_row_norm")
+_gated_row_norm = operator("row_norm", "gated_row_norm")
 
 
 def rms_norm(
@@ -157,4 +159,59 @@ def ada_layer_norm_zero(
         scale_offset=scale_offset,
         center=True,
         gated=True,
+    )[0]
+
+
+def fused_add_ada_layer_norm(
+    x: Tensor,
+    residual: Tensor,
+    scale: Tensor,
+    shift: Tensor,
+    epsilon: float = 1e-5,
+    *,
+    gate: Tensor | None = None,
+    scale_offset: float = 0.0,
+) -> tuple[Tensor, Tensor]:
+    """Return `(ada_layer_norm(s, scale, shift), s)`, with s = residual + gate · x.
+
+    s is rounded to residual's dtype. gate is shaped like scale.
+    """
+    return _add_adaptive_row_norm(
+        "fused_add_ada_layer_norm",
+        x=x,
+        residual=residual,
+        scale=scale,
+        shift=shift,
+        gate=gate,
+        epsilon=epsilon,
+        scale_offset=scale_offset,
+        center=True,
+    )[:2]
+
+
+def gated_rms_norm(
+    x: Tensor,
+    gate: Tensor,
+    weight: Tensor | None = None,
+    epsilon: float = 1e-6,
+    *,
+    activation: str = "silu",
+    norm_before_gate: bool = True,
+    group_size: int | None = None,
+) -> Tensor:
+    """Return rms_norm(x) · act(gate), or without `norm_before_gate`, rms_norm(x · act(gate)).
+
+    `activation` is "silu" or "sigmoid". With `group_size`, each run of that many columns is
+    normalised alone. weight is `[D]` either way.
+    """
+    return _gated_row_norm(
+        "gated_rms_norm",
+        x=x,
+        gate=gate,
+        weight=weight,
+        epsilon=epsilon,
+        activation=activation,
+        norm_before_gate=norm_before_gate,
+        group_size=group_size,
+        weight_offset=0.0,
     )[0]

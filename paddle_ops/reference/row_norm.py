@@ -116,3 +116,39 @@ def ada_layer_norm_zero(
     """Return gate · ((scale + scale_offset) · layer_norm(x) + shift)."""
     y = _normalise(x, scale, shift, epsilon, center=True, offset=scale_offset, rank=1)
     return (widen(gate) * y).astype(x.dtype)
+
+
+def fused_add_ada_layer_norm(
+    x: Tensor,
+    residual: Tensor,
+    scale: Tensor,
+    shift: Tensor,
+    epsilon: float = 1e-5,
+    *,
+    gate: Tensor | None = None,
+    scale_offset: float = 0.0,
+) -> tuple[Tensor, Tensor]:
+    """Return `(ada_layer_norm(s), s)`, with s = residual + gate · x."""
+    s = _add(x if gate is None else widen(gate) * widen(x), residual)
+    y = _normalise(s, scale, shift, epsilon, center=True, offset=scale_offset, rank=1)
+    return y.astype(x.dtype), s
+
+
+def gated_rms_norm(
+    x: Tensor,
+    gate: Tensor,
+    weight: Tensor | None = None,
+    epsilon: float = 1e-6,
+    *,
+    activation: str = "silu",
+    norm_before_gate: bool = True,
+    group_size: int | None = None,
+) -> Tensor:
+    """Return rms_norm(x) · act(gate), or rms_norm(x · act(gate))."""
+    z = widen(gate)
+    factor = paddle.nn.functional.sigmoid(z) * (z if activation == "silu" else 1)
+    s = widen(x) if norm_before_gate else widen(x) * factor
+    rows = s.reshape([-1, group_size or x.shape[-1]])
+    y = _normalise(rows, None, None, epsilon, center=False).reshape(x.shape)
+    y = y if weight is None else y * weight.astype(y.dtype)
+    return (y * factor if norm_before_gate else y).astype(x.dtype)

@@ -1,5 +1,5 @@
-// Backward for any rows. It is chosen for narrow rows, very wide ones, and odd widths with
-// modulation or a float32 sum.
+// Backward for any rows. It is chosen for narrow rows, very wide ones, a gate on x or for each
+// row, and odd widths with modulation or a float32 sum.
 //
 // A lane group, a warp or a block takes a row. A block stays for many rows, and copies the next
 // ones into a ring in shared memory while it works. Its threads keep Σ dy·n and Σ dy of their
@@ -19,8 +19,10 @@ using Means = GradientMeans<float>;
 constexpr int kUsualThreads = 256;  // narrow rows share a block of this size
 constexpr int kMostThreads = 512, kMeasuringThreads = 1024;
 
-// The inputs that pass through the ring. The last three do so only with per-token modulation.
-enum Input { kS, kDy, kDsum, kWeight, kBias, kGate, kInputs };
+enum class Mode { kPlain, kPerToken, kXGate, kGateAfterNorm, kGateBeforeNorm };
+
+// The inputs that may pass through the ring. Parameters do so only if each row has its own.
+enum Input { kS, kDy, kDsum, kWeight, kBias, kGate, kX, kInputs };
 
 struct Plan {
   RowSplit split;
@@ -83,8 +85,11 @@ __device__ __forceinline__ void fold_rows(Floats<N> (&sums)[kVectors], float* sh
 }
 
 // A thread's kVectors vectors of each of its rows: first_row + iteration · step.
-template <typename T, typename S, bool kPerToken, int kVectors, bool kAligned>
+template <typename T, typename S, Mode kMode, int kVectors, bool kAligned>
 class RowWorker {
+  static constexpr bool kPerToken = kMode == Mode::kPerToken;
+  static constexpr bool kXGate = kMode == Mode::kXGate,
+                        kRowGate = kMode == Mode::kGateAfterNorm || kMode == Mode::kGateBeforeNorm;
   static constexpr int N = kVectorLength<T>;
   using Values = Floats<N>;
   using Vector = Columns<N, kAligned ? Access::kAligned : Access::kMasked>;
@@ -97,8 +102,10 @@ class RowWorker {
     sample_ = job_ / plan.parts;
     start_ = int64_t{segment} * plan.split.segment_width;
     columns_ = plan.split.columns_in(segment, args.width);
-    first_row_ = sample_ * rows + int64_t{job_ % plan.parts} * blockDim.y + threadIdx.y;
-    iterations_ = plan.full_iterations + (row(plan.full_iterations) < (sample_ + 1) * rows);
+    const int64_t first = int64_t{job_ % plan.parts} * blockDim.y + threadIdx.y;
+    first_row_ = kRowGate ? args.row_of(sample_, first) : sample_ * rows + first;
+    iterations_ = plan.full_iterations +
+                  (first + int64_t{plan.full_iterations} * (plan.parts * blockDim.y) < rows);
   }
 
   // Starts to copy an iteration's rows into the ring. Unaligned ones go through registers.
@@ -118,20 +125,25 @@ class RowWorker {
     };
     copy(kS, Tag<S>(), args_.s, true);
     copy(kDy, Tag<T>(), args_.dy, true);
-    copy(kDsum, Tag<S>(), args_.dsum, !kPerToken && args_.dsum);
+    copy(kDsum, Tag<S>(), args_.dsum, !kPerToken && !kRowGate && args_.dsum);
     copy(kWeight, Tag<T>(), args_.weight, kPerToken);
     copy(kBias, Tag<T>(), args_.bias, kPerToken && args_.dgate);
     copy(kGate, Tag<T>(), args_.gate, kPerToken && args_.gate);
+    copy(kGate, Tag<T>(), args_.row_gate, kRowGate);
+    copy(kX, Tag<T>(), args_.x, kXGate && args_.x);
     commit_copies();
   }
 
   __device__ __forceinline__ Statistics statistics_of(int iteration) const {
-    return iteration < iterations_ ? args_.statistics.as<Statistics>()[row(iteration)]
-                                   : Statistics{};
+    if (iteration >= iterations_) return {};
+    if (kRowGate) return {0, args_.statistics.as<float>()[row(iteration)]};
+    return args_.statistics.as<Statistics>()[row(iteration)];
   }
 
   // Keeps gate·(weight + offset), where it is the same for all of this block's rows.
-  __device__ __forceinline__ void prepare_multiplier() const {
+  __device__ __forceinline__ void prepare_multiplier() {
+#pragma unroll
+    for (int v = 0; v < kVectors && kXGate; ++v) x_gate_[v] = narrow<T>(parameter(args_.x_gate, v));
 #pragma unroll
     for (int v = 0; v < kVectors && threadIdx.y == 0; ++v) {
       const Values weight = parameter(args_.weight, v) + plan_.weight_offset;
@@ -180,15 +192,61 @@ class RowWorker {
         write(Tag<S>(), args_.dresidual, dx);
         dy_times_n_[v] += dy * normalised;
         dy_sum_[v] += dy;
+        if (kXGate && args_.x) dx_gate_[v] += dx * staged<T>(kX, stage, v);
+        if (kXGate) dx *= widen(x_gate_[v]);
       }
       write(Tag<T>(), args_.dx, dx);
+    }
+  }
+
+  // Both of those for the gated RMS norm, which works out each activation once.
+  __device__ __forceinline__ void differentiate_gated(int iteration, int stage, float rstd) {
+    constexpr bool kBefore = kMode == Mode::kGateBeforeNorm;
+    __shared__ SumSlots<1> slots[2];
+    const auto gradient = [&](const Rows& to, int v, const Values& values) {
+      if (to)
+        vector(v).write(to.as<T>() + row(iteration) * args_.width + start_, narrow<T>(values));
+    };
+    Values normalised[kVectors], dn[kVectors], sigmoids[kVectors];
+    const auto gate = [&](int v, auto f) {
+      const Values z = staged<T>(kGate, stage, v);
+      return Values::from([&](int i) { return f(z[i], sigmoids[v][i]); });
+    };
+    const auto value = [&](float z, float s) { return args_.activation.value(z, s); };
+    const auto slope = [&](float z, float s) { return args_.activation.slope(z, s); };
+    Floats<1> dot{};
+#pragma unroll
+    for (int v = 0; v < kVectors; ++v) {
+      if (!has(iteration, v)) continue;
+      sigmoids[v] = gate(v, [](float z, float) { return sigmoid(z); });
+      const Values x = staged<T>(kS, stage, v), dy = staged<T>(kDy, stage, v),
+                   weight = multiplier().get(v, threadIdx.x);
+      normalised[v] = vector(v).zero_outside((kBefore ? x * gate(v, value) : x) * rstd);
+      const Values dresult = kBefore ? dy : dy * gate(v, value);
+      if (!kBefore) gradient(args_.drow_gate, v, dy * weight * normalised[v] * gate(v, slope));
+      dy_times_n_[v] += dresult * normalised[v];
+      dn[v] = dresult * weight;
+      dot[0] += sum(dn[v] * normalised[v]);
+    }
+    const float mean = plan_.split.segments == 1
+                           ? block_sum(dot, slots[iteration % 2])[0] * plan_.inverse_width
+                       : iteration < iterations_ ? plan_.means[row(iteration)].of_g_times_n
+                                                 : 0;
+#pragma unroll
+    for (int v = 0; v < kVectors; ++v) {
+      if (!has(iteration, v)) continue;
+      const Values ds = (dn[v] - normalised[v] * mean) * rstd;
+      if (kBefore) gradient(args_.drow_gate, v, ds * staged<T>(kS, stage, v) * gate(v, slope));
+      gradient(args_.dx, v, kBefore ? ds * gate(v, value) : ds);
     }
   }
 
   // The whole block must call it. It overwrites the ring.
   __device__ __forceinline__ void write_parameter_sums() {
     if (args_.dweight || args_.dgate) fold_rows(dy_times_n_, reinterpret_cast<float*>(ring_));
-    if (args_.dbias || args_.dgate) fold_rows(dy_sum_, reinterpret_cast<float*>(ring_));
+    if (!kRowGate && (args_.dbias || args_.dgate))
+      fold_rows(dy_sum_, reinterpret_cast<float*>(ring_));
+    if (kXGate && args_.dgate) fold_rows(dx_gate_, reinterpret_cast<float*>(ring_));
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
       if (threadIdx.y != 0 || vector(v).left <= 0) continue;
@@ -197,8 +255,10 @@ class RowWorker {
       };
       const Values gate = parameter(args_.gate, v, 1);
       write(plan_.sums.dweight, gate * dy_times_n_[v]);
+      if (kRowGate) continue;
       write(plan_.sums.dbias, gate * dy_sum_[v]);
-      if (!args_.dgate) continue;
+      if (kXGate) write(plan_.sums.dgate, dx_gate_[v]);
+      if (kXGate || !args_.dgate) continue;
       const Values weight = parameter(args_.weight, v) + plan_.weight_offset;
       write(plan_.sums.dgate, weight * dy_times_n_[v] + parameter(args_.bias, v) * dy_sum_[v]);
     }
@@ -206,7 +266,8 @@ class RowWorker {
 
  private:
   __device__ __forceinline__ int64_t row(int iteration) const {
-    return first_row_ + int64_t{iteration} * (plan_.parts * blockDim.y);
+    const int64_t passed = int64_t{iteration} * (plan_.parts * blockDim.y);
+    return first_row_ + (kRowGate ? args_.row_of(0, passed) : passed);
   }
 
   __device__ __forceinline__ Vector vector(int v) const { return Vector::of_thread(v, columns_); }
@@ -261,15 +322,17 @@ class RowWorker {
   int job_;  // a part of a sample
   int columns_, iterations_;
   int64_t sample_, start_, first_row_;
-  Values dy_times_n_[kVectors] = {}, dy_sum_[kVectors] = {};
+  Values dy_times_n_[kVectors] = {}, dy_sum_[kVectors] = {}, dx_gate_[kVectors] = {};
+  Packed<T, N> x_gate_[kVectors];
 };
 
-template <typename T, typename S, bool kPerToken, int kVectors, bool kAligned>
+template <typename T, typename S, Mode kMode, int kVectors, bool kAligned>
 __global__ void __launch_bounds__(kMostThreads)
     row_norm_backward_general_kernel(const __grid_constant__ RowNormBackward args,
                                      const __grid_constant__ Plan plan) {
+  constexpr bool kPerToken = kMode == Mode::kPerToken;
   extern __shared__ __align__(16) char ring[];
-  RowWorker<T, S, kPerToken, kVectors, kAligned> worker(args, plan, ring);
+  RowWorker<T, S, kMode, kVectors, kAligned> worker(args, plan, ring);
 #pragma unroll 1
   for (int stage = 0; stage < plan.stages; ++stage) worker.fetch(stage, stage);
   Statistics upcoming = worker.statistics_of(0);
@@ -278,9 +341,15 @@ __global__ void __launch_bounds__(kMostThreads)
   for (int iteration = 0, stage = 0; iteration < plan.iterations; ++iteration) {
     const Statistics statistics = upcoming;
     upcoming = worker.statistics_of(iteration + 1);
-    plan.stages == 1 ? wait_for_copies<0>() : wait_for_copies<1>();
-    worker.differentiate(iteration, stage, statistics,
-                         worker.measure(iteration, stage, statistics));
+    plan.stages == 3   ? wait_for_copies<2>()
+    : plan.stages == 1 ? wait_for_copies<0>()
+                       : wait_for_copies<1>();
+    if constexpr (kMode == Mode::kGateAfterNorm || kMode == Mode::kGateBeforeNorm) {
+      worker.differentiate_gated(iteration, stage, statistics.rstd);
+    } else {
+      worker.differentiate(iteration, stage, statistics,
+                           worker.measure(iteration, stage, statistics));
+    }
     worker.fetch(iteration + plan.stages, stage);
     if (++stage == plan.stages) stage = 0;
   }
@@ -294,13 +363,18 @@ __global__ void __launch_bounds__(kMeasuringThreads)
   constexpr int N = 8, kTile = N * kMeasuringThreads;
   __shared__ SumSlots<2> slots;
   const int64_t row = blockIdx.x, sample = args.sample_of(row);
-  const Statistics statistics = args.statistics.as<Statistics>()[row];
+  const Statistics statistics = args.kept<float>(row);
   double of_g = 0, of_g_times_n = 0;
   for (int64_t start = 0; start < args.width; start += kTile) {
     const auto own =
         Columns<N, Access::kMasked>::of_thread(0, min(args.width - start, int64_t{kTile}));
-    const Floats<N> s = own.read(args.s.row<const S>(row) + start);
-    const Floats<N> dy = own.read(args.dy.row<const T>(row) + start);
+    Floats<N> s = own.read(args.s.row<const S>(row) + start);
+    Floats<N> dy = own.read(args.dy.row<const T>(row) + start);
+    if (args.row_gate) {
+      const Floats<N> factor =
+          activated(args.activation, own.read(args.row_gate.row<const T>(row) + start));
+      args.activation.before_norm ? s *= factor : dy *= factor;
+    }
     const Floats<N> weight = own.template read_parameter<T>(args.weight.row(sample) + start);
     const Floats<N> gate = own.template read_parameter<T>(args.gate.row(sample) + start, 1);
     const Floats<N> g = dy * gate * (weight + static_cast<float>(args.weight_offset));
@@ -312,8 +386,9 @@ __global__ void __launch_bounds__(kMeasuringThreads)
   if (threadIdx.x == 0) means[row] = {args.center ? total[0] : 0.f, total[1]};
 }
 
-template <typename T, typename S, bool kPerToken, int kVectors, bool kAligned>
+template <typename T, typename S, Mode kMode, int kVectors, bool kAligned>
 void launch_kernel(const RowNormBackward& args, const Gpu& gpu) {
+  constexpr bool kPerToken = kMode == Mode::kPerToken;
   // Shared memory, in bytes a thread.
   constexpr int N = kVectorLength<T>, kNarrow = kVectors * 16, kWide = kVectors * N * sizeof(S);
   constexpr int kMultiplier = kPerToken ? 0 : kVectors * N * sizeof(float);
@@ -322,7 +397,8 @@ void launch_kernel(const RowNormBackward& args, const Gpu& gpu) {
                                     args.dsum ? kWide : 0,
                                     kPerToken ? kNarrow : 0,
                                     kPerToken && args.dgate ? kNarrow : 0,
-                                    kPerToken && args.gate ? kNarrow : 0};
+                                    (kPerToken && args.gate) || args.row_gate ? kNarrow : 0,
+                                    args.x ? kNarrow : 0};
   const int budget = dynamic_shared_bytes(gpu);
   const int fitting = budget / std::accumulate(input_bytes, input_bytes + kInputs, kMultiplier);
   const int most_threads = std::min(kMostThreads, fitting / kWarpSize * kWarpSize);
@@ -341,7 +417,7 @@ void launch_kernel(const RowNormBackward& args, const Gpu& gpu) {
   const int stages_that_fit = (budget - kMultiplier * threads) / plan.stage_bytes;
   plan.stages = std::min<int64_t>({kPerToken || !kAligned ? 1 : 2, stages_that_fit, row_blocks});
 
-  const auto kernel = row_norm_backward_general_kernel<T, S, kPerToken, kVectors, kAligned>;
+  const auto kernel = row_norm_backward_general_kernel<T, S, kMode, kVectors, kAligned>;
   Launch shape{1, dim3(threads, block_rows),
                size_t(plan.stages * plan.stage_bytes + kMultiplier * threads)};
   // With nothing to sum over rows, short-lived blocks are 6% faster.
@@ -365,12 +441,14 @@ void launch_kernel(const RowNormBackward& args, const Gpu& gpu) {
   if (!kPerToken) plan.sums.add_up(args, plan.parts, gpu);
 }
 
-template <typename T, typename S, bool kPerToken>
+template <typename T, typename S, Mode kMode>
 void launch_for_width(const RowNormBackward& args, const Gpu& gpu) {
-  if (!has_aligned_inputs(args)) return launch_kernel<T, S, kPerToken, 2, false>(args, gpu);
-  if (args.width / kVectorLength<T> <= 2 * kMostThreads)
-    return launch_kernel<T, S, kPerToken, 2, true>(args, gpu);
-  launch_kernel<T, S, kPerToken, 4, true>(args, gpu);
+  if (!has_aligned_inputs(args)) return launch_kernel<T, S, kMode, 2, false>(args, gpu);
+  if constexpr (kMode == Mode::kPlain || kMode == Mode::kPerToken) {
+    if (args.width / kVectorLength<T> > 2 * kMostThreads)
+      return launch_kernel<T, S, kMode, 4, true>(args, gpu);
+  }
+  launch_kernel<T, S, kMode, 2, true>(args, gpu);
 }
 
 }  // namespace
@@ -379,8 +457,12 @@ void backward_general(const RowNormBackward& args, const Gpu& gpu) {
   dispatch_types(args.dy.dtype, args.s.dtype, [&](auto tag, auto sum_tag) {
     using T = typename decltype(tag)::type;
     using S = typename decltype(sum_tag)::type;
-    if (args.per_token()) return launch_for_width<T, T, true>(args, gpu);
-    launch_for_width<T, S, false>(args, gpu);
+    if (args.per_token()) return launch_for_width<T, T, Mode::kPerToken>(args, gpu);
+    if (args.activation.before_norm)
+      return launch_for_width<T, T, Mode::kGateBeforeNorm>(args, gpu);
+    if (args.row_gate) return launch_for_width<T, T, Mode::kGateAfterNorm>(args, gpu);
+    if (args.x_gate) return launch_for_width<T, S, Mode::kXGate>(args, gpu);
+    launch_for_width<T, S, Mode::kPlain>(args, gpu);
   });
 }
 

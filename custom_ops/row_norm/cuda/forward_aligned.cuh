@@ -21,7 +21,7 @@ namespace paddle_ops {
 template <typename T, typename P>
 struct ForwardParams {
   const T* x;
-  const T* extra;  // the residual, or the gate
+  const T* extra;  // the residual, or a gate
   const P* weight;
   const P* bias;
   int width, rows;
@@ -31,9 +31,12 @@ struct ForwardParams {
   T* y;
   T* sum;
   Statistics* statistics;
+  const T* x_gate;
+  int x_gate_stride;
+  GateActivation activation;
 
   static ForwardParams of(const RowNormForward& args) {
-    const Rows& extra = args.residual ? args.residual : args.gate;
+    const Rows& extra = args.residual ? args.residual : args.row_gate ? args.row_gate : args.gate;
     return {args.x.as<T>(),
             extra.as<T>(),
             args.weight.as<P>(),
@@ -50,7 +53,10 @@ struct ForwardParams {
             float(args.weight_offset),
             args.y.as<T>(),
             args.sum.as<T>(),
-            args.statistics.as<Statistics>()};
+            args.statistics.as<Statistics>(),
+            args.x_gate.as<T>(),
+            int(args.x_gate.stride),
+            args.activation};
   }
 };
 
@@ -129,7 +135,7 @@ __device__ __forceinline__ HeldRow<T, Layout::kVectors> read_row(const ForwardPa
 #pragma unroll
   for (int v = 0; v < Layout::kVectors; ++v) {
     held.s[v] = own.read(args.x + row * args.x_stride, v);
-    if (kExtra == Extra::kResidual)
+    if (adds(kExtra) || kExtra == Extra::kRowGate)
       held.extra[v] = own.read(args.extra + row * args.extra_stride, v);
   }
   return held;
@@ -164,14 +170,24 @@ __device__ __forceinline__ void normalise_row(const ForwardParams<T, P>& args, u
     }
   }
 
+  const bool gates_x = kExtra == Extra::kAdaptiveResidual && args.x_gate;
+  Packed<T, N> x_gate[kVectors];
 #pragma unroll
-  for (int v = 0; v < kVectors && kExtra == Extra::kResidual; ++v) {
-    s[v] = narrow<T>(widen(s[v]) + widen(extra[v]));
+  for (int v = 0; v < kVectors && gates_x; ++v)
+    x_gate[v] = own.read(args.x_gate + sample * args.x_gate_stride, v);
+#pragma unroll
+  for (int v = 0; v < kVectors && adds(kExtra); ++v) {
+    Floats<N> x = widen(s[v]);
+    if (gates_x) x *= widen(x_gate[v]);
+    s[v] = narrow<T>(x + widen(extra[v]));
     own.write(args.sum + written, v, s[v]);
   }
   if (!kEarly) read_parameters(0);
   const Statistics statistics = measure_row<kCenter>(s, own, args);
-  if (args.statistics && threadIdx.x < 3 && Layout::exists(index, args.rows)) {
+  if (kExtra == Extra::kRowGate) {
+    const bool keeps = args.statistics && threadIdx.x == 0 && Layout::exists(index, args.rows);
+    if (keeps) reinterpret_cast<float*>(args.statistics)[row] = statistics.rstd;
+  } else if (args.statistics && threadIdx.x < 3 && Layout::exists(index, args.rows)) {
     // A float each, so that one store serves all the rows of a warp.
     const auto [pivot, rstd, remainder] = statistics;
     const float field = threadIdx.x == 0 ? pivot : threadIdx.x == 1 ? rstd : remainder;
@@ -187,6 +203,7 @@ __device__ __forceinline__ void normalise_row(const ForwardParams<T, P>& args, u
                   (kCenter ? statistics.normalise(values) : values * statistics.rstd);
     if (kCenter) y += widen(bias[v]);
     if (kExtra == Extra::kGate) y *= widen(extra[v]);
+    if (kExtra == Extra::kRowGate) y *= activated(args.activation, widen(extra[v]));
     own.write(args.y + written, v, narrow<T>(y));
   }
 }
@@ -209,6 +226,9 @@ void dispatch_forward_variant(const RowNormForward& args, F&& f) {
     using T = typename decltype(tag)::type;
     using P = typename decltype(other_tag)::type;
     if (args.gate) return f(ForwardVariant<T, T, Extra::kGate, true>());
+    if (args.adds && args.modulated)
+      return f(ForwardVariant<T, T, Extra::kAdaptiveResidual, true>());
+    if (args.row_gate) return f(ForwardVariant<T, P, Extra::kRowGate, false>());
     dispatch_bool(args.center, [&](auto center) {
       if (args.residual) return f(ForwardVariant<T, P, Extra::kResidual, center.value>());
       f(ForwardVariant<T, P, Extra::kNone, center.value>());

@@ -95,7 +95,7 @@ __global__ void __launch_bounds__(kMostThreads)
     row_norm_forward_general_kernel(const __grid_constant__ RowNormForward args,
                                     const __grid_constant__ Plan plan) {
   constexpr int N = kVectorLength<T>;
-  constexpr bool kAdds = kExtra == Extra::kResidual;
+  constexpr bool kAdds = adds(kExtra);
   extern __shared__ __align__(16) char shared[];
   const bool whole = plan.segments == 1;
   unsigned block = blockIdx.x, count = plan.segment_width;
@@ -117,10 +117,14 @@ __global__ void __launch_bounds__(kMostThreads)
                            count, args.residual);
   }
 
-  const int64_t sample = kAdds ? 0 : args.sample_of(row);
+  const int64_t sample = kExtra == Extra::kResidual ? 0 : args.sample_of(row);
   const P* const weight = args.weight.row<const P>(sample) + start;
   const P* const bias = args.bias.row<const P>(sample) + start;
-  const T* const gate = args.gate.row<const T>(sample) + start;
+  const T* const gate =
+      (kExtra == Extra::kRowGate ? args.row_gate.row<const T>(row)
+                                 : (kAdds ? args.x_gate : args.gate).row<const T>(sample)) +
+      start;
+  const bool gates_x = kExtra == Extra::kRowGate && args.activation.before_norm;
   commit_copies();
   wait_for_copies<0>();
   if (!kAligned) __syncthreads();
@@ -129,28 +133,35 @@ __global__ void __launch_bounds__(kMostThreads)
   for_each_vector<N, kAligned>(count, [&](auto vector) {
     Floats<N> values = vector.read(s);
     if constexpr (kAdds) {
-      const Packed<S, N> rounded = narrow<S>(vector.read(x) + values);
+      Floats<N> term = vector.read(x);
+      if (kExtra == Extra::kAdaptiveResidual && args.x_gate) term *= vector.read(gate);
+      const Packed<S, N> rounded = narrow<S>(term + values);
       vector.write(args.sum.row<S>(row) + start, rounded);
       vector.write(s, rounded);
       values = widen(rounded);
     }
+    if (gates_x) values *= activated(args.activation, vector.read(gate));
     raw += Floats<2>{sum(values), sum(values * values)};
   });
-  Statistics* const kept = args.statistics.as<Statistics>() + row;
-  const Statistics statistics =
-      whole ? statistics_from<N, kAligned>(raw, s, count, args.center, plan) : *kept;
-  if (whole && args.statistics && threadIdx.x == 0 && count > 0) *kept = statistics;
+  const Statistics statistics = whole
+                                    ? statistics_from<N, kAligned>(raw, s, count, args.center, plan)
+                                    : args.kept<float>(row);
+  if (whole && args.statistics && threadIdx.x == 0 && count > 0) args.keep(row, statistics);
 
   const auto write_row = [&](auto* y, auto round) {
     for_each_vector<N, kAligned>(count, [&](auto vector) {
-      const Floats<N> gates = kExtra == Extra::kGate ? vector.read(gate) : Floats<N>::filled(1);
+      // With no mean and no bias, a factor of s is one of y.
+      const Floats<N> gates = kExtra == Extra::kRowGate
+                                  ? activated(args.activation, vector.read(gate))
+                              : kExtra == Extra::kGate ? vector.read(gate)
+                                                       : Floats<N>::filled(1);
       const Floats<N> weights = vector.read(weight, bool(args.weight));
       const Floats<N> biases = vector.read(bias, bool(args.bias));
       const Floats<N> n = statistics.normalise(vector.read(s));
       vector.write(y + start, round(gates * ((weights + plan.weight_offset) * n + biases)));
     });
   };
-  if (kExtra != Extra::kGate && args.writes_fp8)
+  if ((kExtra == Extra::kNone || kExtra == Extra::kResidual) && args.writes_fp8)
     return write_row(args.y.row<uint8_t>(row), Fp8Encoder(args.fp8));
   write_row(args.y.row<T>(row), [](const Floats<N>& y) { return narrow<T>(y); });
 }
@@ -169,6 +180,9 @@ __global__ void __launch_bounds__(kMostThreads)
     const int count = min(args.width - start, int64_t{kTile});
     const auto columns = Columns<N, Access::kMasked>::of_thread(0, count);
     Floats<N> s = columns.read(args.x.row<const T>(row) + start);
+    if (args.x_gate) s *= columns.read(args.x_gate.row<const T>(args.sample_of(row)) + start);
+    if (args.activation.before_norm)
+      s *= activated(args.activation, columns.read(args.row_gate.row<const T>(row) + start));
     if (args.residual)
       s = widen(narrow<S>(s + columns.read(args.residual.row<const S>(row) + start)));
     if (start == 0 && args.center) pivot = block_sum(Floats<1>{sum(s)}, first_slots)[0] / count;
@@ -180,14 +194,13 @@ __global__ void __launch_bounds__(kMostThreads)
       Floats<2>{static_cast<float>(first / args.width), static_cast<float>(second / args.width)},
       second_slots);
   if (threadIdx.x != 0) return;
-  args.statistics.as<Statistics>()[row] =
-      Statistics::from(pivot, moments[0], moments[1], args.epsilon);
+  args.keep(row, Statistics::from(pivot, moments[0], moments[1], args.epsilon));
 }
 
 template <typename T, typename S, typename P, Extra kExtra, bool kAligned>
 void launch_kernel(RowNormForward args, const Gpu& gpu) {
   constexpr int N = kVectorLength<T>, kSlack = kAligned ? 0 : 16;
-  constexpr int kResidualSize = kExtra == Extra::kResidual ? sizeof(S) : 0;
+  constexpr int kResidualSize = adds(kExtra) ? sizeof(S) : 0;
   const int most_vectors =
       (dynamic_shared_bytes(gpu) - 2 * kSlack) / (kMostThreads * N * (sizeof(T) + kResidualSize));
   // More vectors a thread spread its fixed costs, and leave room for two wide rows on an SM.
@@ -219,6 +232,9 @@ void launch_kernel(RowNormForward args, const Gpu& gpu) {
 template <typename T, typename S, typename P, bool kAligned>
 void launch_with_extra(const RowNormForward& args, const Gpu& gpu) {
   if (args.gate) return launch_kernel<T, T, T, Extra::kGate, kAligned>(args, gpu);
+  if (args.adds && args.modulated)
+    return launch_kernel<T, S, T, Extra::kAdaptiveResidual, kAligned>(args, gpu);
+  if (args.row_gate) return launch_kernel<T, T, P, Extra::kRowGate, kAligned>(args, gpu);
   if (args.residual) return launch_kernel<T, S, P, Extra::kResidual, kAligned>(args, gpu);
   launch_kernel<T, T, P, Extra::kNone, kAligned>(args, gpu);
 }

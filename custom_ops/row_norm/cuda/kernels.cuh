@@ -21,7 +21,17 @@ bool has_room_for_many_rows(const RowNormBackward& args, const Gpu& gpu);
 using Statistics = RowStatistics<float>;
 
 // Forward's second large input, if it has one.
-enum class Extra { kNone, kResidual, kGate };
+enum class Extra { kNone, kResidual, kGate, kAdaptiveResidual, kRowGate };
+
+PADDLE_OPS_INLINE constexpr bool adds(Extra extra) {
+  return extra == Extra::kResidual || extra == Extra::kAdaptiveResidual;
+}
+
+template <int N>
+__device__ __forceinline__ Floats<N> activated(const GateActivation& activation,
+                                               const Floats<N>& z) {
+  return Floats<N>::from([&](int i) { return activation.value(z[i], sigmoid(z[i])); });
+}
 
 // Calls f(Tag<T>, Tag<T or float>): the activations' type, and that of the sum or the parameters.
 template <typename F>

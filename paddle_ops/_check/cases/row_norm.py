@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from ..compare import Case, Draw
+from ..compare import NARROW_DTYPES, Case, Draw
 
 TENSORS = {
     "rms_norm": ("x", "weight"),
@@ -32,7 +32,7 @@ def arguments(
     residual_dtype: str | None = None,
     per_sample: bool = False,
 ) -> dict[str, Any]:
-    """Return random arguments of any of the six norms, for x of this shape."""
+    """Return random arguments of any norm of `TENSORS`, for x of this shape."""
     names = TENSORS[function]
     drawn: dict[str, Any] = {
         "x": draw.summand(shape) if "residual" in names else draw.normal(shape)
@@ -49,6 +49,28 @@ def arguments(
     elif "bias" not in names:
         drawn["weight_offset"] = 0.5
     return drawn
+
+
+def residual_arguments(
+    shape: Sequence[int],
+    draw: Draw,
+    *,
+    gated: bool = True,
+    per_sample: bool = True,
+    wide: bool = False,
+) -> dict[str, Any]:
+    """Return arguments of `fused_add_ada_layer_norm`, whose sum is exact in every dtype."""
+    drawn = arguments("ada_layer_norm", shape, draw, per_sample=per_sample)
+    drawn["x"] = draw.summand(shape)
+    drawn["residual"] = draw.summand(shape, draw.accumulator if wide else None)
+    gate = draw.random.choice([-1, 0, 0.5, 1, 2], drawn["scale"].values.shape)
+    return {**drawn, "gate": draw.given(gate, gradient=True) if gated else None}
+
+
+def gated_arguments(shape: Sequence[int], draw: Draw, **options: Any) -> dict[str, Any]:
+    """Return arguments of `gated_rms_norm`."""
+    weight = draw.normal(shape[-1:], draw.accumulator if options else None)
+    return {"x": draw.normal(shape), "gate": draw.normal(shape), "weight": weight, **options}
 
 
 CASES = [
@@ -73,4 +95,22 @@ CASES += [
         partial(arguments, "ada_layer_norm_zero", (2, 5, 259), per_sample=True),
         "odd width for each sample",
     ),
+]
+_MAMBA: dict[str, Any] = {"norm_before_gate": False}
+_DIT = partial(Case, "fused_add_ada_layer_norm")
+CASES += [
+    _DIT(partial(residual_arguments, (2, 40, 512))),
+    _DIT(partial(residual_arguments, (2, 9, 1032), gated=False), "no gate"),
+    _DIT(partial(residual_arguments, (2, 3, 8200)), "wide", dtypes=NARROW_DTYPES),
+    _DIT(partial(residual_arguments, (3, 5, 77), per_sample=False, wide=True), "for each token"),
+]
+CASES += [
+    Case("gated_rms_norm", partial(gated_arguments, shape, **options), label)
+    for label, shape, options in (
+        ("", (2, 40, 128), {}),
+        ("sigmoid", (5, 1032), {"activation": "sigmoid"}),
+        ("wide, gate first", (2, 8203), _MAMBA),
+        ("odd groups", (1, 21), {"group_size": 7}),
+        ("groups, gate first", (3, 45, 96), {"group_size": 32, **_MAMBA}),
+    )
 ]
