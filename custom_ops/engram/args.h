@@ -111,8 +111,36 @@ struct NgramHash {
   // The layer's. The history holds ids that have been through the map.
   Buffer token_map;  // [vocabulary]
   int64_t vocabulary = 0;
+  bool stops_at_pad = false;        // tokens before an earlier pad_id read as that too
   int64_t* next_history = nullptr;  // [B, N − 1]
 };
+
+// out[i] = table[rows[i]], or zero. A step is the stride along a row: tables are never copied.
+struct Lookup {
+  int64_t count, table_rows, width;
+  Buffer rows, table;
+  int64_t table_stride, table_step;
+  bool table_is_on_host;
+  const float* scales;  // of an fp8 table: one for each kLookupBlock columns of a row
+  int64_t scales_stride, scales_step;
+  Buffer out;
+  Buffer known_rows;  // if given, out holds these rows already, and only others are read
+};
+
+constexpr int kLookupBlock = 128;
+
+// Between a batch's rows and their slots of a pool. A slot outside it reads as zero.
+struct MoveSlots {
+  int64_t count, slot_count, bytes;
+  Buffer slots;
+  char *rows, *pool;
+  bool writes_pool;
+};
+
+void run_cpu(const Lookup& step);
+void run_cpu(const MoveSlots& step);
+void run_gpu(const MoveSlots& step, const Gpu& gpu);
+void run_gpu(const Lookup& step, const Gpu& gpu);
 
 // All of these need B, G and d of at least 1, and the backward ones T too.
 void gate_conv_forward_cpu(const GateConvForward& args);

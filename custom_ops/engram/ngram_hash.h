@@ -36,7 +36,11 @@ PADDLE_OPS_INLINE int64_t remembered_token(const NgramHash& args, int64_t b, int
 
 // Unsigned, so that the product wraps.
 PADDLE_OPS_INLINE uint64_t mix_term(const NgramHash& args, int64_t b, int64_t t, int64_t back) {
-  return static_cast<uint64_t>(earlier_token(args, b, t, back)) * args.multipliers[back];
+  int64_t token = earlier_token(args, b, t, back);
+  for (int64_t between = 1; args.stops_at_pad && between < back; ++between) {
+    if (earlier_token(args, b, t, between) == args.pad_id) token = args.pad_id;
+  }
+  return static_cast<uint64_t>(token) * args.multipliers[back];
 }
 
 // Sizes on the GPU cannot be checked, so one under 1 counts as 1.

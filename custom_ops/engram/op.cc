@@ -2,6 +2,7 @@
 
 #include "engram/args.h"
 #include "engram/checks.h"
+#include "engram/lookup.h"
 
 namespace paddle_ops {
 namespace {
@@ -212,6 +213,7 @@ void run_layer_hash(Call& call) {
   NgramHash args = describe_hash(call);
   args.token_map = packed(call, call["token_map"]);
   args.vocabulary = args.token_map ? call["token_map"].numel() : 0;
+  args.stops_at_pad = call.flag("stop_at_pad");
   args.next_history = call["next_history"].as<int64_t>();
   hash(call, args);
 }
@@ -251,7 +253,7 @@ std::vector<Operator> family_operators() {
   const auto hash_inputs =
       with({}, {"token_ids", "multipliers", "table_sizes", "seq_idx", "history"});
 
-  return {
+  std::vector<Operator> operators{
       {"engram_gate_conv", forward_inputs, forward_outputs, check_gate_conv, declare_gate_conv,
        run_gate_conv, differentiate_gate_conv},
       {"engram_backward", backward_inputs, gradients, check_gate_conv_backward, declare_backward,
@@ -270,6 +272,8 @@ std::vector<Operator> family_operators() {
        declare_layer_hash,
        run_layer_hash},
   };
+  for (const Operator& op : table_operators()) operators.push_back(op);
+  return operators;
 }
 
 }  // namespace paddle_ops

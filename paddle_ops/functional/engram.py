@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from paddle import Tensor
 
 from .._extension.call import operator
+from .._extension.versions import dtype_name
 
 _gate_conv = operator("engram", "engram_gate_conv")
 _backward = operator("engram", "engram_backward")
 _decode = operator("engram", "engram_decode")
 _hash = operator("engram", "engram_hash")
+_lookup = operator("engram", "engram_lookup")
 # nn.Engram's: the hash, after a token_map, which also gives the next call's history.
 layer_hash = operator("engram", "engram_layer_hash")
+# Also the layer's: a lookup into the result of an earlier one, and the moves of a pool's slots.
+mend_lookup = operator("engram", "engram_lookup")
+read_slots = operator("engram", "engram_read_slots")
+write_slots = operator("engram", "engram_write_slots", state=("pool", "pool"))
 
 
 def engram_gate_conv(
@@ -193,3 +201,20 @@ def engram_hash(
         seq_idx=seq_idx,
         history=history,
     )[0]
+
+
+def engram_lookup(
+    table: Tensor, rows: Tensor, *, scales: Tensor | None = None, dtype: Any = None
+) -> Tensor:
+    """Return these rows `[..., heads]` of table `[R, width]` as `[..., heads·width]`, detached.
+
+    The table lies on rows' place, or in pinned host memory, where the GPU's kernel reads it. An fp8
+    table has float32 `scales` `[R, ⌈width / 128⌉]`. A row outside it gives zero. `dtype` defaults
+    to the table's, and for fp8 to bfloat16.
+
+    >>> import paddle
+    >>> engram_lookup(paddle.to_tensor([[1.0, 2.0], [3.0, 4.0]]), paddle.to_tensor([1, 7])).tolist()
+    [3.0, 4.0, 0.0, 0.0]
+    """
+    dtype = None if dtype is None else dtype_name(dtype)
+    return _lookup("engram_lookup", rows=rows, table=table, scales=scales, dtype=dtype)[0]

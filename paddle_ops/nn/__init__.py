@@ -11,9 +11,14 @@ from .channel_norm import (
     InstanceNorm3D,
 )
 from .convert import convert, register_rule, revert
-from .engram import Engram, EngramCache, compress_vocabulary
+from .delta_net import GatedDeltaNet, GatedDeltaNetCache
+from .engram import Engram
+from .engram_cache import EngramCache, EngramPool
 from .grouped_gemm import GroupedLinear
+from .moe import MoE
+from .qwen4_exp import engram_from_qwen4_exp
 from .row_norm import AdaLayerNorm, AdaLayerNormZero, LayerNorm, RMSNorm
+from .vocabulary import compress_vocabulary
 
 __all__ = [
     "AdaLayerNorm",
@@ -24,15 +29,20 @@ __all__ = [
     "CausalConv1D",
     "Engram",
     "EngramCache",
+    "EngramPool",
+    "GatedDeltaNet",
+    "GatedDeltaNetCache",
     "GroupNorm",
     "GroupedLinear",
     "InstanceNorm1D",
     "InstanceNorm2D",
     "InstanceNorm3D",
     "LayerNorm",
+    "MoE",
     "RMSNorm",
     "compress_vocabulary",
     "convert",
+    "engram_from_qwen4_exp",
     "register_rule",
     "revert",
 ]

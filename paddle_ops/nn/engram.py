@@ -1,57 +1,28 @@
-"""The Engram layer, its cache for decoding, and vocabulary compression."""
+"""The Engram layer."""
 
 from __future__ import annotations
 
 import itertools
 import math
-import re
-import unicodedata
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+import os
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import paddle
 from paddle import Tensor
-from paddle.nn.initializer import Constant, Normal
+from paddle.nn.initializer import Constant
 from paddle.nn.layer.common import Linear
 
-from .._extension.replay import replay_frame
 from .._extension.versions import PADDLE_MAJOR, is_symbol
 from ..functional.engram import engram_decode, engram_gate_conv, layer_hash
+from ._engram_table import TrainedTable
+from ._host_table import HostTable
+from .engram_cache import EngramCache, EngramPool
 
 # engram_decode reads the projections once for every 16 rows. Past this, matmul does better.
 _LARGEST_DECODE_BATCH = 32
 _STOCK_LINEAR_FORWARD = Linear.forward
-
-
-def compress_vocabulary(tokens: Iterable[str]) -> list[int]:
-    """Return a canonical id for each token's text: a `token_map` for `Engram`.
-
-    Tokens share an id if they differ only in case, accents, Unicode form or whitespace. A token
-    that holds U+FFFD, as part of a character decodes to, shares its id with no other.
-
-    >>> compress_vocabulary(["Café", " cafe", "tea", "\\n", " "])
-    [0, 0, 1, 2, 2]
-    """
-    ids: dict[str | int, int] = {}
-    canonical = []
-    for position, token in enumerate(tokens):
-        if not isinstance(token, str):
-            raise TypeError(
-                f"compress_vocabulary: tokens must be str, but number {position} is "
-                f"{type(token).__name__}"
-            )
-        key = position if "\ufffd" in token else _canonical_text(token)
-        canonical.append(ids.setdefault(key, len(ids)))
-    return canonical
-
-
-def _canonical_text(token: str) -> str:
-    decomposed = unicodedata.normalize("NFKD", token)
-    letters = "".join(c for c in decomposed if not unicodedata.category(c).startswith("M"))
-    text = re.sub(r"[ \t\r\n]+", " ", letters.lower())
-    return text if text == " " else text.strip() or token
 
 
 def _distinct_primes(least_sizes: Sequence[int], count: int) -> list[list[int]]:
@@ -88,42 +59,6 @@ def _is_bare_product(layer: paddle.nn.Layer) -> bool:
     )
 
 
-def _scope() -> object:
-    """Return the block of a graph that is being traced, or recompute's replay, or else None."""
-    if paddle.in_dynamic_mode():
-        return replay_frame()
-    if paddle.framework.in_pir_mode():
-        return paddle.pir.get_current_insertion_point().block()
-    return paddle.static.default_main_program().current_block()
-
-
-@dataclass
-class EngramCache:
-    """What one `Engram` layer remembers of a batch between calls. Start from `EngramCache()`."""
-
-    history: Tensor | None = None  # [B, N - 1] canonical ids, oldest first
-    conv_state: Tensor | None = None  # [B, S, d] or [B, S, G, d]
-    _made_in = None
-
-    def __post_init__(self) -> None:
-        self._made_in = _scope()
-
-    def _expect_usable_here(self) -> None:
-        """A graph runs no Python assignments, and a replay runs them twice."""
-        scope = _scope()
-        if scope is None or scope is self._made_in:
-            return
-        if paddle.in_dynamic_mode():
-            raise ValueError(
-                "Engram: recompute is running this call again, but its cache has moved on since. "
-                "Make the EngramCache inside the recomputed function, or keep the call out of it."
-            )
-        raise ValueError(
-            "Engram: a static graph cannot update a cache from outside the traced function, loop "
-            "or branch. Make the EngramCache inside, and pass its two tensors in and out."
-        )
-
-
 class Engram(paddle.nn.Layer):
     """DeepSeek's conditional memory. Add its result to the hidden state.
 
@@ -132,7 +67,12 @@ class Engram(paddle.nn.Layer):
     make up `memory_size` numbers. With `num_branches`, hidden is `[B, T, G, d]`. `dilation`
     defaults to `max_ngram`. `token_map` takes token ids to canonical ones, and `pad_id` is a
     canonical id. `seed` picks the hash: give each layer of a model its own. `weight_attr` is the
-    table's, and `bias` gives the projections biases.
+    table's, and `bias` gives the projections biases. With `stop_at_pad`, no n-gram reaches past an
+    earlier `pad_id`.
+
+    For a large table: `sparse` makes its gradient hold only the rows that were used, and with
+    `table_group` each rank holds a share of the rows. `host_table`, "float" or "fp8", begins with
+    it in host memory, as `table_to_host` would leave it, but zero.
     """
 
     def __init__(
@@ -155,6 +95,10 @@ class Engram(paddle.nn.Layer):
         bias: bool = False,
         weight_attr: Any = None,
         name: str | None = None,
+        stop_at_pad: bool = False,
+        sparse: bool = False,
+        table_group: Any = None,
+        host_table: str | None = None,
     ) -> None:
         super().__init__(name, paddle.get_default_dtype())
         branches = 1 if num_branches is None else num_branches
@@ -171,9 +115,13 @@ class Engram(paddle.nn.Layer):
             )
         if gate not in ("sigmoid", "signed_sqrt"):
             raise ValueError(f"Engram: gate must be 'sigmoid' or 'signed_sqrt', but is {gate!r}")
+        if host_table not in (None, "float", "fp8"):
+            raise ValueError(
+                f"Engram: host_table must be None, 'float' or 'fp8', but is {host_table!r}"
+            )
 
         self._row_shape = [hidden_size] if num_branches is None else [branches, hidden_size]
-        self._pad_id = pad_id
+        self._pad_id, self._stop_at_pad = pad_id, stop_at_pad
         self._options: dict[str, Any] = {
             "epsilon": epsilon,
             "conv_epsilon": conv_epsilon,
@@ -183,10 +131,15 @@ class Engram(paddle.nn.Layer):
         rows = self._create_hash(table_size, max_ngram, num_heads, seed)
         self._create_token_map(token_map)
 
-        def parameter(shape: list[int], initializer: Any, attr: Any = None) -> Tensor:
-            return self.create_parameter(shape, attr, default_initializer=initializer)
+        def parameter(shape: list[int], initializer: Any) -> Tensor:
+            return self.create_parameter(shape, default_initializer=initializer)
 
-        self.table = parameter([rows, memory_size // tables], Normal(), weight_attr)
+        self._storage: TrainedTable | HostTable = TrainedTable(rows, sparse, table_group)
+        if host_table:
+            self._expect_whole_table()
+            self._use(HostTable([rows, memory_size // tables], self._dtype, host_table == "fp8"))
+        else:
+            self._storage.create(self, memory_size // tables, weight_attr)
         bias_attr = None if bias else False
         self.key = paddle.nn.Linear(memory_size, branches * hidden_size, bias_attr=bias_attr)
         self.value = paddle.nn.Linear(memory_size, hidden_size, bias_attr=bias_attr)
@@ -234,39 +187,115 @@ class Engram(paddle.nn.Layer):
         hidden: Tensor,
         token_ids: Tensor,
         seq_idx: Tensor | None = None,
-        cache: EngramCache | None = None,
+        cache: EngramCache | EngramPool | None = None,
+        slots: Tensor | None = None,
     ) -> Tensor:
         """Return the memory's contribution, shaped like hidden, for `token_ids` `[B, T]`.
 
         With a cache, the tokens continue those of earlier calls, and the cache is updated. No
-        gradient flows back through it.
+        gradient flows back through it. With a pool, `slots` `[B]` names each row's.
         """
         self._check(hidden, token_ids)
-        if cache is not None:
+        history, state = self._recall(cache, slots)
+        rows, history = self._hash(token_ids, seq_idx, history, cache is not None)
+        memory = self._storage.look_up(self, rows)
+        if cache is None:
+            return self._gate_conv(hidden, memory, seq_idx=seq_idx)
+
+        if state is not None and seq_idx is None and self._can_decode(hidden):
+            y, state = self._decode(hidden, memory, state)
+        else:
+            y, state = self._gate_conv(
+                hidden, memory, seq_idx=seq_idx, initial_state=state, return_state=True
+            )
+        if isinstance(cache, EngramPool):
+            cache._write(slots, history, state)
+        else:
+            cache.history, cache.conv_state = history, state
+        return y
+
+    def new_pool(self, size: int, dtype: Any = None) -> EngramPool:
+        """Return a pool of so many fresh slots. dtype is hidden's, by default the projections'."""
+        _expect_at_least(1, size=size)
+        reach = (self.conv_w.shape[0] - 1) * self._options["dilation"]
+        history = np.full([size, self.table_sizes.shape[0]], self._pad_id, np.int64)
+        state = paddle.zeros([size, reach, *self._row_shape], dtype or self.value.weight.dtype)
+        return EngramPool(paddle.to_tensor(history), state, self._pad_id)
+
+    def prefetch(
+        self,
+        token_ids: Tensor,
+        seq_idx: Tensor | None = None,
+        cache: EngramCache | EngramPool | None = None,
+        slots: Tensor | None = None,
+    ) -> None:
+        """Start to read a host table's rows for the next call, on a stream of its own.
+
+        If that call has other tokens after all, it reads the rows that differ.
+        """
+        if isinstance(self._storage, HostTable):
+            history = self._recall(cache, slots)[0]
+            self._storage.prefetch(self, self._hash(token_ids, seq_idx, history, False)[0])
+
+    def table_to_host(self, quantize: bool = False) -> None:
+        """Move the table to pinned host memory, for serving; with `quantize`, as fp8.
+
+        It is then a buffer, with no gradient. If there is too little memory, nothing changes.
+        """
+        self._expect_whole_table()
+        if isinstance(self._storage, HostTable) and quantize <= self._storage.is_fp8:
+            return
+        host = HostTable(self.table.shape, self.table.dtype, quantize)
+        host.table.set_value(self.table)
+        del self.table
+        self._use(host)
+
+    def save_table(self, path: str | os.PathLike[str]) -> None:
+        """Write the whole table to a NumPy file. With `table_group`, all ranks must call it."""
+        self._storage.save(self, path)
+
+    def load_table(self, source: Any) -> None:
+        """Read this rank's rows of a whole table, from a NumPy file or an array."""
+        is_path = isinstance(source, (str, os.PathLike))
+        self._storage.load(self, np.load(source, mmap_mode="r") if is_path else source)
+
+    def _expect_whole_table(self) -> None:
+        if getattr(self._storage, "group", None) is not None:
+            raise ValueError(
+                "Engram: a table that is shared out by table_group cannot be on the host"
+            )
+
+    def _use(self, host: HostTable) -> None:
+        self._storage = host
+        # Paddle 2.6's register_buffer takes no subclass of Tensor.
+        self._buffers.update(table=host.table, table_scales=host.scales)
+
+    def _recall(
+        self, cache: EngramCache | EngramPool | None, slots: Tensor | None
+    ) -> tuple[Any, Any]:
+        """Return the history and the convolution's state."""
+        if isinstance(cache, EngramPool) != (slots is not None):
+            raise ValueError("Engram: slots must be given with an EngramPool, and only with one")
+        if isinstance(cache, EngramCache):
             cache._expect_usable_here()
-        rows, history = layer_hash(
+            return cache.history, cache.conv_state
+        return (None, None) if cache is None else cache._read(slots)
+
+    def _hash(
+        self, token_ids: Tensor, seq_idx: Tensor | None, history: Tensor | None, remember: bool
+    ) -> Any:
+        return layer_hash(
             "Engram",
             token_ids=token_ids,
             multipliers=self.multipliers,
             table_sizes=self.table_sizes,
             pad_id=self._pad_id,
+            stop_at_pad=self._stop_at_pad,
             seq_idx=seq_idx,
-            history=None if cache is None else cache.history,
+            history=history,
             token_map=self.token_map,
-            return_history=cache is not None,
+            return_history=remember,
         )
-        memory = paddle.nn.functional.embedding(rows, self.table).flatten(2)
-        if cache is None:
-            return self._gate_conv(hidden, memory, seq_idx=seq_idx)
-
-        if cache.conv_state is not None and seq_idx is None and self._can_decode(hidden):
-            y, state = self._decode(hidden, memory, cache.conv_state)
-        else:
-            y, state = self._gate_conv(
-                hidden, memory, seq_idx=seq_idx, initial_state=cache.conv_state, return_state=True
-            )
-        cache.history, cache.conv_state = history, state
-        return y
 
     def _check(self, hidden: Tensor, token_ids: Tensor) -> None:
         for name, given in (("hidden", hidden), ("token_ids", token_ids)):
@@ -328,11 +357,16 @@ class Engram(paddle.nn.Layer):
         return k, self.value(memory)
 
     def _apply(self, func: Callable[..., Tensor], *args: Any, **kwargs: Any) -> None:
-        # Paddle's `to` would cast the hash's integers as well.
-        def sparing_integers(tensor: Tensor, device: Any, dtype: Any, blocking: Any) -> Tensor:
+        # Paddle's `to` would cast the hash's integers as well, and any kind of table.
+        def sparing(tensor: Tensor, device: Any, dtype: Any, blocking: Any) -> Tensor:
+            if isinstance(self._storage, HostTable):
+                if tensor is self.table or tensor is self.table_scales:
+                    return tensor
+            elif tensor is self.table and self._storage.sparse:
+                dtype = None
             return func(tensor, device, None if tensor.dtype == paddle.int64 else dtype, blocking)
 
-        super()._apply(sparing_integers, *args, **kwargs)
+        super()._apply(sparing, *args, **kwargs)
 
     def extra_repr(self) -> str:
         """Describe the layer when a model is printed."""

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import paddle
 from paddle import Tensor
 
 from ._precision import plus, widen
+from .block_fp8 import exact_values
+from .moe import rows_or_zeros
 
 
 def _rrms(x: Tensor, epsilon: float) -> Tensor:
@@ -223,3 +226,12 @@ def engram_hash(
         rows.append(mix.unsqueeze(-1) % table_sizes[back - 1])
     sizes = table_sizes.flatten()
     return paddle.concat(rows, axis=-1) + (sizes.cumsum() - sizes)
+
+
+def engram_lookup(
+    table: Tensor, rows: Tensor, *, scales: Tensor | None = None, dtype: Any = None
+) -> Tensor:
+    """Return these rows of the table side by side, and zeros for those outside it."""
+    values = widen(table) if scales is None else exact_values(table, scales, (1, 128))
+    found = rows_or_zeros(values.detach(), rows.numpy().ravel()).reshape([*rows.shape[:-1], -1])
+    return found.astype(dtype or (table.dtype if scales is None else "bfloat16"))

@@ -247,9 +247,9 @@ void launch_decode(const Decode& args, const Gpu& gpu) {
   Launch shape{{}, kTileThreads, kTileWarps * Product::kWarpBytes};
   shape.cooperative = true;
   const int64_t resident = resident_blocks(decode_kernel<T, Product>, gpu, shape);
-  // The movers get what the tiles leave of the device, and a fifth of it at least.
+  // The movers get what the tiles leave of the device, and a sixth of it at least.
   const int64_t movers = std::min(std::max(chunks, ceil_div(segments, kTileWarps)),
-                                  std::max(resident - tiles, ceil_div(resident, 5)));
+                                  std::max(resident - tiles, ceil_div(resident, 6)));
   shape.grid = std::min(movers + tiles, resident);
 
   const int64_t sums = args.batch * matrices * across;

@@ -11,6 +11,7 @@ import numpy as np
 from ... import reference
 from ..compare import NARROW_DTYPES, Case, Draw, Sample, Tolerance, materialise
 from ..tensors import default_place, to_numpy, to_tensor
+from .block_fp8 import quantized
 
 # The gate is a sum over the row, whose rounding reaches every element of it.
 TOLERANCE = Tolerance(noise=64)
@@ -148,6 +149,16 @@ _EVERY_OPTION: dict[str, Any] = {
     "conv_epsilon": 1e-2,
 }
 
+
+def lookup_arguments(width: int, draw: Draw, *, fp8: bool = False) -> dict[str, Any]:
+    """Return a table of 37 rows, and rows of which some lie outside it."""
+    drawn: dict[str, Any] = {"rows": draw.given(draw.random.integers(-2, 40, (3, 5, 4)), "int64")}
+    if not fp8:
+        return {**drawn, "table": draw.normal((37, width), gradient=False)}
+    table, scales = quantized((37, width), 1, draw)
+    return {**drawn, "table": table, "scales": scales, "dtype": draw.dtype}
+
+
 CASES = [
     Case("engram_gate_conv", partial(gate_conv_arguments, (2, 40, 512)), "", TOLERANCE),
     Case(
@@ -183,4 +194,13 @@ CASES = [
     Case("engram_decode", partial(decode_arguments, (2, 3, 45), 77, 2), "odd sizes", TOLERANCE),
     Case("engram_decode", partial(decode_arguments, (2, 4, 904), 24, 3), "wide rows", TOLERANCE),
     Case("engram_hash", partial(hash_arguments, (2, 40), packed=True), dtypes=("float32",)),
+    Case("engram_lookup", partial(lookup_arguments, 24)),
+    Case("engram_lookup", partial(lookup_arguments, 5), "odd width"),
+    Case(
+        "engram_lookup",
+        partial(lookup_arguments, 131, fp8=True),
+        "fp8, odd width",
+        dtypes=NARROW_DTYPES,
+    ),
+    Case("engram_lookup", partial(lookup_arguments, 144, fp8=True), "fp8", dtypes=NARROW_DTYPES),
 ]
