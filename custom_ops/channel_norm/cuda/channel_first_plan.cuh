@@ -78,8 +78,9 @@ struct ChannelFirstPlan : Schedule {
 
   // Groups that one block holds, two to an SM, or a cluster of blocks that fit four or five to one.
   bool plan_for_a_cluster(const Job& job, int64_t vectors) {
-    constexpr int kLargestLoneTile = 96 << 10, kLargestClusterTile = 54 << 10,
-                  kBestClusterTile = 44 << 10;
+    constexpr int kLargestLoneTile = 96 << 10, kLargestClusterTile = 54 << 10;
+    // Smaller tiles gain backward 3 to 7% on small planes, and cost forward 3%.
+    const int best_cluster_tile = (job.inputs == 1 ? 44 : 27) << 10;
     const int wanted_depth = depth_for(job, vectors);
     channel_threads = channel_threads_for(job, vectors, wanted_depth);
     const int64_t per_group = int64_t{channel_threads.value} * group_channels;
@@ -89,7 +90,7 @@ struct ChannelFirstPlan : Schedule {
                                        job.shared_bytes_per_block(job.blocks_per_sm()) * 7 / 8)) {
       const bool fits = blocks <= kLargestCluster && bytes <= kLargestCluster * kLargestClusterTile;
       if (!job.device.hopper || !fits) return false;
-      blocks = std::clamp<int64_t>(ceil_div(bytes, kBestClusterTile), blocks, kLargestCluster);
+      blocks = std::clamp<int64_t>(ceil_div(bytes, best_cluster_tile), blocks, kLargestCluster);
     }
     share_among(blocks, vectors, wanted_depth);
     if (!job.small()) lookahead = depth * job.inputs > 8 ? 2 * job.inputs : 1;  // gains 2 to 5%
