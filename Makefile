@@ -14,9 +14,11 @@ demo: build  ## Train a small language model on the fused operators, and on thei
 test: build  ## Run the suite on every place present.
 	$(RUN) -m pytest
 
-test-models: build  ## Compare converted PaddleFormers models with the stock ones. It needs Paddle 3.
+# ppdiffusers' requirements conflict with PaddleFormers', and its blocks need none of them.
+test-models: build  ## Compare converted models with the stock ones. It needs Paddle 3.
 	$(RUN) -m pip install --quiet --editable ".[models]"
-	$(RUN) -m pytest unittests/models/test_paddleformers.py
+	$(RUN) -m pip install --quiet --no-deps ppdiffusers==0.29.0
+	$(RUN) -m pytest unittests/models/test_*.py
 
 # The suite, and every operator under each of compute-sanitizer's tools. `make -j` overlaps them.
 test-gpu: $(SANITIZER_TOOLS) test

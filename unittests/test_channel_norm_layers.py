@@ -43,6 +43,17 @@ class Layers(OperatorTest):
         for actual, expected in zip(ours, theirs):
             np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-5)
 
+    def test_an_activation_follows_the_norm(self):
+        for name, sizes, options, shape in self.on_each_place(LAYERS):
+            plain, fused = (
+                getattr(nn, name)(*sizes, **options, activation=a) for a in (None, "silu")
+            )
+            x = paddle.randn(shape)
+            y = to_numpy(plain(x))
+            self.assert_agree([to_numpy(fused(x))], [y / (1 + np.exp(-y))])
+        with self.assert_refuses(ValueError, "activation", "gelu"):
+            nn.GroupNorm(2, 6, activation="gelu")
+
     def pair(self, name, *sizes, **options):
         """Return our layer and a stock one on the CPU, with the same random checkpoint."""
         ours = getattr(nn, name)(*sizes, **options)

@@ -51,6 +51,7 @@ def group_norm(
     epsilon: float,
     groups: int,
     data_format: str,
+    activation: str | None = None,
 ) -> Tensor:
     """Return what `paddle.nn.GroupNorm` does."""
 
@@ -58,27 +59,38 @@ def group_norm(
         # Paddle 2.6 has the layer, but no function.
         layer = SimpleNamespace(weight=weight, bias=bias, _helper=LayerObjectHelper("group_norm"))
         layer._epsilon, layer._num_groups, layer._data_format = epsilon, groups, data_format
-        return paddle.nn.GroupNorm.forward(layer, x)
+        return _activated(paddle.nn.GroupNorm.forward(layer, x), activation)
 
     return _fused_or_stock(
         "group_norm",
         x,
         (weight, bias),
-        lambda x: fused.group_norm(x, groups, weight, bias, epsilon, data_format=data_format),
+        lambda x: fused.group_norm(
+            x, groups, weight, bias, epsilon, data_format=data_format, activation=activation
+        ),
         stock_norm,
     )
 
 
 @traced_as_one_call
 def instance_norm(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, epsilon: float, data_format: str
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    epsilon: float,
+    data_format: str,
+    activation: str | None = None,
 ) -> Tensor:
     """Return what Paddle's instance norm layers do, except that they ignore `data_format`."""
 
     def fused_norm(x: Tensor) -> Tensor:
         if x.ndim == 2:  # InstanceNorm1D takes [N, C], as planes of one value
-            return fused.instance_norm(x.unsqueeze(2), weight, bias, epsilon).squeeze(2)
-        return fused.instance_norm(x, weight, bias, epsilon, data_format=data_format)
+            return fused.instance_norm(
+                x.unsqueeze(2), weight, bias, epsilon, activation=activation
+            ).squeeze(2)
+        return fused.instance_norm(
+            x, weight, bias, epsilon, data_format=data_format, activation=activation
+        )
 
     if data_format in CHANNEL_LAST:
         return fused_norm(x)
@@ -87,7 +99,9 @@ def instance_norm(
         x,
         (weight, bias),
         fused_norm,
-        lambda x: stock.instance_norm(x, weight=weight, bias=bias, eps=epsilon),
+        lambda x: _activated(
+            stock.instance_norm(x, weight=weight, bias=bias, eps=epsilon), activation
+        ),
     )
 
 
@@ -103,6 +117,7 @@ def batch_norm(
     epsilon: float,
     data_format: str,
     use_global_stats: bool | None,
+    activation: str | None = None,
 ) -> Tensor:
     """Return what Paddle's batch norm layers do, and update the running statistics as they do."""
     state: tuple[Any, ...] = (mean, variance, weight, bias)
@@ -115,7 +130,7 @@ def batch_norm(
             raise ValueError(
                 f"batch_norm: x must have {mean.shape[0]} channels, but has shape {list(x.shape)}"
             )
-        return stock.batch_norm(x, *state, *options)
+        return _activated(stock.batch_norm(x, *state, *options), activation)
 
     unbiased = False
     if training if use_global_stats is None else not use_global_stats:
@@ -130,9 +145,15 @@ def batch_norm(
         "batch_norm",
         x,
         state,
-        lambda x: fused.batch_norm(x, *state, *options, unbiased_running_var=unbiased),
+        lambda x: fused.batch_norm(
+            x, *state, *options, unbiased_running_var=unbiased, activation=activation
+        ),
         stock_norm,
     )
+
+
+def _activated(y: Tensor, activation: str | None) -> Tensor:
+    return y if activation is None else getattr(stock, activation)(y)
 
 
 def _fused_or_stock(

@@ -1,6 +1,7 @@
 """Paddle's channel norm layers, with their arguments and checkpoints, on the fused kernels.
 
-Each overrides only `forward`, so that `convert` can change a stock layer's class in place.
+Each also takes the keyword `activation`, and needs nothing that a stock layer lacks, so that
+`convert` can change that one's class in place.
 """
 
 from __future__ import annotations
@@ -12,10 +13,14 @@ from paddle import Tensor
 
 from . import _like_stock
 
+_ACTIVATIONS = (None, "relu", "silu")
+
 
 def _instance_norm(layer: Any, x: Tensor) -> Tensor:
     layer._check_input_dim(x)
-    return _like_stock.instance_norm(x, layer.scale, layer.bias, layer._epsilon, layer._data_format)
+    return _like_stock.instance_norm(
+        x, layer.scale, layer.bias, layer._epsilon, layer._data_format, layer._activation
+    )
 
 
 def _batch_norm(layer: Any, x: Tensor) -> Tensor:
@@ -31,20 +36,40 @@ def _batch_norm(layer: Any, x: Tensor) -> Tensor:
         layer._epsilon,
         layer._data_format,
         layer._use_global_stats,
+        layer._activation,
     )
 
 
-class GroupNorm(paddle.nn.GroupNorm):
+class _Activated:
+    _activation: str | None = None
+
+    def __init__(self, *arguments: Any, activation: str | None = None, **options: Any) -> None:
+        if activation not in _ACTIVATIONS:
+            raise ValueError(
+                f"{type(self).__name__}: activation must be one of {_ACTIVATIONS}, "
+                f"but is {activation!r}"
+            )
+        super().__init__(*arguments, **options)
+        self._activation = activation
+
+
+class GroupNorm(_Activated, paddle.nn.GroupNorm):
     """`paddle.nn.GroupNorm` on the fused kernels."""
 
     def forward(self, input: Tensor) -> Tensor:
         """Normalise each sample's groups of channels."""
         return _like_stock.group_norm(
-            input, self.weight, self.bias, self._epsilon, self._num_groups, self._data_format
+            input,
+            self.weight,
+            self.bias,
+            self._epsilon,
+            self._num_groups,
+            self._data_format,
+            self._activation,
         )
 
 
-class InstanceNorm1D(paddle.nn.InstanceNorm1D):
+class InstanceNorm1D(_Activated, paddle.nn.InstanceNorm1D):
     """`paddle.nn.InstanceNorm1D` on the fused kernels."""
 
     def forward(self, input: Tensor) -> Tensor:
@@ -52,7 +77,7 @@ class InstanceNorm1D(paddle.nn.InstanceNorm1D):
         return _instance_norm(self, input)
 
 
-class InstanceNorm2D(paddle.nn.InstanceNorm2D):
+class InstanceNorm2D(_Activated, paddle.nn.InstanceNorm2D):
     """`paddle.nn.InstanceNorm2D` on the fused kernels."""
 
     def forward(self, input: Tensor) -> Tensor:
@@ -60,7 +85,7 @@ class InstanceNorm2D(paddle.nn.InstanceNorm2D):
         return _instance_norm(self, input)
 
 
-class InstanceNorm3D(paddle.nn.InstanceNorm3D):
+class InstanceNorm3D(_Activated, paddle.nn.InstanceNorm3D):
     """`paddle.nn.InstanceNorm3D` on the fused kernels."""
 
     def forward(self, input: Tensor) -> Tensor:
@@ -68,7 +93,7 @@ class InstanceNorm3D(paddle.nn.InstanceNorm3D):
         return _instance_norm(self, input)
 
 
-class BatchNorm1D(paddle.nn.BatchNorm1D):
+class BatchNorm1D(_Activated, paddle.nn.BatchNorm1D):
     """`paddle.nn.BatchNorm1D` on the fused kernels."""
 
     def forward(self, input: Tensor) -> Tensor:
@@ -76,7 +101,7 @@ class BatchNorm1D(paddle.nn.BatchNorm1D):
         return _batch_norm(self, input)
 
 
-class BatchNorm2D(paddle.nn.BatchNorm2D):
+class BatchNorm2D(_Activated, paddle.nn.BatchNorm2D):
     """`paddle.nn.BatchNorm2D` on the fused kernels."""
 
     def forward(self, input: Tensor) -> Tensor:
@@ -84,7 +109,7 @@ class BatchNorm2D(paddle.nn.BatchNorm2D):
         return _batch_norm(self, input)
 
 
-class BatchNorm3D(paddle.nn.BatchNorm3D):
+class BatchNorm3D(_Activated, paddle.nn.BatchNorm3D):
     """`paddle.nn.BatchNorm3D` on the fused kernels."""
 
     def forward(self, input: Tensor) -> Tensor:

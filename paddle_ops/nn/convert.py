@@ -11,11 +11,12 @@ import paddle
 from paddle.nn import Layer
 
 from .._extension.versions import dtype_name, is_distributed
-from ._rules import paddle_norms, paddleformers
+from ._rules import paddle_norms, paddleformers, ppdiffusers
 from ._rules.rule import Rule, converted_class
 
 _Model = TypeVar("_Model", bound=Layer)
 
+_LIBRARIES_RULES = {**paddleformers.RULES, **ppdiffusers.RULES}
 _users_rules: dict[type, Rule] = {}
 
 
@@ -53,10 +54,10 @@ def convert(model: _Model, *, verbose: bool = True) -> _Model:
             warnings.warn(
                 f"convert: left {first} ({kind}) as it is: {obstacle}{more}", stacklevel=2
             )
-    if not outcomes and not was_fused:
+    if not conversions and not was_fused:
+        cause = "could be converted" if outcomes else "has a rule; see paddle_ops.nn.register_rule"
         warnings.warn(
-            f"convert: changed nothing, since no layer of this {type(model).__name__} has a rule; "
-            "see paddle_ops.nn.register_rule",
+            f"convert: changed nothing, since no layer of this {type(model).__name__} {cause}",
             stacklevel=2,
         )
     for layer, fused_class in conversions:
@@ -112,11 +113,13 @@ def _plan(layer: Layer) -> type | str | None:
     """Return the layer's new class, or why it must stay as it is, or None if it has no rule."""
     stock: Any = type(layer)
     for base in stock.__mro__:
-        rule = _users_rules.get(base) or paddleformers.RULES.get(
+        rule = _users_rules.get(base) or _LIBRARIES_RULES.get(
             f"{base.__module__}.{base.__qualname__}"
         )
         if rule is None:
             continue
+        if rule.forward is None:
+            return rule.obstacle_in(layer)
         if stock.forward is not getattr(base, "forward", None):
             return f"it overrides the forward of {base.__name__}"
         return (

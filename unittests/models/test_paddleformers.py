@@ -4,16 +4,23 @@ import collections
 import contextlib
 import functools
 import itertools
+import sys
+import tempfile
 import unittest
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import paddle
 from paddle.distributed.fleet.utils import recompute
-from small_models import MODELS, VOCABULARY, small_model
 
+from benchmarks.small_models import MODELS, VOCABULARY, small_model
 from paddle_ops import compat, functional, nn
+from unittests.support import run_python
 
+ROUTED = {"moe_route", "moe_experts"}
+OPERATORS = dict.fromkeys(["qwen3_moe", "deepseek_v3", "glm4_moe"], ROUTED)
+OPERATORS["qwen3_next"] = ROUTED | {"causal_conv1d_fn", "chunk_gated_delta_rule", "gated_rms_norm"}
 TOKENS = np.random.default_rng(0).integers(3, VOCABULARY, (2, 12))
 
 
@@ -31,11 +38,10 @@ def counted_calls():
 
         return mock.patch.object(module, name, call)
 
-    with (
-        counting(functional, "rms_norm"),
-        counting(functional, "silu_and_mul"),
-        counting(compat, "swiglu"),
-    ):
+    with contextlib.ExitStack() as patches:
+        patches.enter_context(counting(compat, "swiglu"))
+        for name in functional.__all__:
+            patches.enter_context(counting(functional, name))
         yield calls
 
 
@@ -94,9 +100,15 @@ class Comparison(unittest.TestCase):
         self.assertLessEqual(np.abs(actual - expected).max(), share * np.abs(expected).max(), name)
 
     def assert_same_step(self, actual, expected):
-        self.assertEqual(actual.keys(), expected.keys())
+        self.assert_same_keys(actual, expected)
         for name in expected:
             self.assert_near(actual[name], expected[name], name)
+
+    def assert_same_keys(self, actual, expected):
+        """An expert that got no token has a gradient of zero, where the stock one may have none."""
+        self.assertLessEqual(expected.keys(), actual.keys())
+        for name in actual.keys() - expected.keys():
+            self.assertTrue(".experts." in name and not actual[name].any(), name)
 
 
 class Models(Comparison):
@@ -108,12 +120,15 @@ class Models(Comparison):
                 noise = rounding_noise(model, expected)
                 with counted_calls() as calls:
                     actual = training_step(nn.convert(model))
-                self.assertEqual(actual.keys(), expected.keys())
+                self.assert_same_keys(actual, expected)
                 for key, values in expected.items():
                     self.assertLessEqual(np.abs(actual[key] - values).max(), 8 * noise[key], key)
                 norms = sum("RMSNorm" in type(layer).__name__ for layer in model.sublayers())
-                self.assertEqual(calls["rms_norm"], norms)
-                self.assertGreaterEqual(calls["silu_and_mul"] + calls["swiglu"], 2)
+                self.assertEqual(calls["rms_norm"] + calls["gated_rms_norm"], norms)
+                self.assertLessEqual(OPERATORS.get(name, set()), set(calls))
+                self.assertGreaterEqual(
+                    calls["silu_and_mul"] + calls["swiglu"] + calls["moe_experts"], 2
+                )
                 self.assertEqual(
                     {key: id(t) for key, t in model.state_dict().items()},
                     {key: id(t) for key, t in state.items()},
@@ -124,7 +139,7 @@ class Models(Comparison):
                 self.assertFalse(calls)
 
     def test_generation(self):
-        for name in ("llama", "qwen3", "qwen3_moe"):
+        for name in sorted(MODELS.keys() - {"deepseek_v3"}):  # whose stock class cannot
             with self.subTest(name):
                 model = small_model(name)
                 model.eval()
@@ -151,6 +166,89 @@ class Models(Comparison):
                 hooked.register_forward_post_hook(lambda layer, inputs, y: 3 * y)
             steps.append(training_step(model))
         self.assert_same_step(*steps)
+
+
+class Experts(Comparison):
+    def test_stacked_experts_joined_projections_and_the_auxiliary_loss(self):
+        for name, settings in itertools.product(
+            OPERATORS,
+            ({"fd_fallback": True}, {"fuse_attention_ffn": True}, {"output_router_logits": True}),
+        ):
+            with self.subTest(name, **settings):
+                model = small_model(name, **settings)
+                expected = training_step(model)
+                with counted_calls() as calls:
+                    self.assert_same_step(training_step(nn.convert(model)), expected)
+                self.assertTrue(calls["moe_experts"])
+
+    def test_an_earlier_optimizer_and_checkpoints_go_on_working(self):
+        steps = []
+        for prepare in (lambda model: model, nn.convert):
+            model = small_model("qwen3_moe")
+            optimizer = paddle.optimizer.Momentum(0.1, parameters=model.parameters())
+            prepare(model)
+            for _ in range(2):
+                training_step(model)
+                optimizer.step()
+            steps.append(training_step(model))
+        self.assert_same_step(*steps)
+
+        stock, experts = small_model("qwen3_moe"), first(model, "Qwen3MoeSparseMoeBlock").experts
+        addresses = [parameter.data_ptr() for parameter in experts.parameters()]
+        training_step(model)
+        self.assertEqual([parameter.data_ptr() for parameter in experts.parameters()], addresses)
+        with tempfile.TemporaryDirectory() as folder:
+            paddle.save(model.state_dict(), f"{folder}/trained")
+            model.set_state_dict(stock.state_dict())
+            self.assert_same_step(training_step(model), training_step(stock))
+            stock.set_state_dict(paddle.load(f"{folder}/trained"))
+        self.assert_same_step(training_step(stock), steps[0])
+
+    def test_a_hook_on_an_expert_runs_whenever_it_came(self):
+        def hooked(model):
+            projection = first(model, "Qwen3MoeSparseMoeBlock").experts[1].down_proj
+            projection.register_forward_post_hook(lambda layer, inputs, y: 3 * y)
+            return model
+
+        expected = training_step(hooked(small_model("qwen3_moe")))
+        with self.assertWarnsRegex(UserWarning, "an expert's projection has an adapter, a hook"):
+            before = nn.convert(hooked(small_model("qwen3_moe")))
+        for model in (before, hooked(nn.convert(small_model("qwen3_moe")))):
+            self.assert_same_step(training_step(model), expected)
+
+    def test_experts_with_lora_are_left(self):
+        from paddleformers.peft.lora.lora_layers import LoRALinear
+
+        model = small_model("qwen3_moe")
+        expert = first(model, "Qwen3MoeSparseMoeBlock").experts[0]
+        expert.down_proj = LoRALinear(32, 64, r=4, bias_attr=False)
+        expected = training_step(model)
+        with self.assertWarnsRegex(UserWarning, "layers.0.mlp.*adapter"):
+            nn.convert(model)
+        self.assert_same_step(training_step(model), expected)
+
+    def test_the_example(self):
+        done = run_python(str(Path(__file__).parents[2] / "examples/convert_model.py"))
+        self.assertEqual(done.returncode, 0, done.stderr[-3000:])
+        self.assertRegex(done.stdout, r"(?s)Stock: a step.*Converted: a step.*It continues")
+
+
+class DeltaNet(Comparison):
+    def test_it_is_our_layer_with_the_same_checkpoint(self):
+        stock = first(with_random_norms(small_model("qwen3_next")), "Qwen3NextGatedDeltaNet")
+        ours, x = nn.GatedDeltaNet(64, 2, 4, 8, 8), paddle.randn([2, 70, 64])
+        self.assertEqual(ours.set_state_dict(stock.state_dict()), ([], []))
+        self.assert_near(ours(x).numpy(), stock(x).numpy())
+
+    def test_decoding_with_the_stock_cache(self):
+        model, x = small_model("qwen3_next"), paddle.randn([2, 6, 64])
+        layer = first(model, "Qwen3NextGatedDeltaNet")
+        expected = layer(x).numpy()
+        cache = sys.modules[type(layer).__module__].Qwen3NextDynamicCache(model.config)
+        nn.convert(layer)
+        steps = [layer(x[:, :2], cache, paddle.arange(2))]
+        steps += [layer(x[:, t : t + 1], cache, paddle.to_tensor([t])) for t in range(2, 6)]
+        self.assert_near(paddle.concat(steps, 1).numpy(), expected)
 
 
 class Layers(Comparison):

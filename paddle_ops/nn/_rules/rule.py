@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import paddle
 from paddle.nn import Layer
 
 
@@ -16,7 +17,7 @@ from paddle.nn import Layer
 class Rule:
     """`forward` takes the layer first. `obstacle` gives a reason to leave one layer, or None."""
 
-    forward: Callable[..., Any]
+    forward: Callable[..., Any] | None
     obstacle: Callable[[Layer], str | None] | None = None
     # The fingerprint of each method that `forward` stands in for.
     written_for: Mapping[str, str] = field(default_factory=dict)
@@ -29,10 +30,18 @@ class Rule:
         return self.obstacle(layer) if self.obstacle else None
 
 
+def left(reason: str) -> Rule:
+    """Return the rule of a class that is known, and never converted."""
+    return Rule(None, lambda layer: reason)
+
+
 @functools.cache
 def fingerprint(function: Any) -> str | None:
-    """Return a digest of a function's source, or None if that is unknown or wrapped."""
+    """Return a digest of a function's source, or None if that is unknown."""
     try:
+        # Any other wrapper may change the result.
+        if function.__code__.co_filename == inspect.getfile(paddle.no_grad):
+            function = function.__wrapped__
         source = inspect.getsource(function.__code__)
     except (AttributeError, OSError):
         return None

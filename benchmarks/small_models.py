@@ -1,7 +1,10 @@
 """Small PaddleFormers models, built from a config with no download."""
 
+from __future__ import annotations
+
 import importlib
 import sys
+from typing import Any
 from unittest import mock
 
 import paddle
@@ -42,7 +45,7 @@ YARN = {
     "mscale_all_dim": 1.0,
 }
 # The package, its classes' prefix, the plain class's suffix, and its own settings.
-MODELS = {
+MODELS: dict[str, tuple[str, str, dict[str, Any]]] = {
     "llama": ("Llama", "", {}),
     "qwen3": ("Qwen3", "Deprecated", {"head_dim": 16}),
     "qwen3_moe": ("Qwen3Moe", "Deprecated", EXPERTS | {"num_experts": 4}),
@@ -79,7 +82,8 @@ MODELS = {
 }
 
 
-def small_model(name, **settings):
+def small_model(name: str, **settings: Any) -> Any:
+    """Return a model of `MODELS` with seeded weights."""
     prefix, suffix, own = MODELS[name]
     configuration, modeling = (
         importlib.import_module(f"paddleformers.transformers.{name}.{part}")
