@@ -19,6 +19,7 @@ BATCHED = {"x", "y", "residual", "scale", "shift", "gate", "grad_out", "lhs", "r
 BATCHED |= {"seq_idx", "initial_states", "conv_state", "cache_seqlens", "conv_state_indices"}
 BATCHED |= {"h", "k", "v", "e", "dy", "alpha", "rrms_h", "rrms_k", "rrms_v", "initial_state"}
 BATCHED |= {"input", "hidden", "token_ids", "history"}
+BATCHED |= {"logits", "ids", "weights", "q", "g", "beta", "state", "state_indices"}
 
 
 class Call(paddle.nn.Layer):
@@ -33,7 +34,9 @@ class Call(paddle.nn.Layer):
         for name, tensor in zip(self.names, tensors):  # SOT cannot trace dict(zip(...))
             inputs[name] = tensor
         results = self.target(**inputs, **self.options)
-        return tuple(results) if isinstance(results, (tuple, list)) else (results,)
+        if not isinstance(results, (tuple, list)):
+            return (results,)
+        return tuple(results[:-1] if results[-1] is None else results)
 
 
 @dataclass(frozen=True)
@@ -98,7 +101,7 @@ class Run:
                 self.gradients[number] = to_tensor(drawn, dtype, self.place)
 
     def backward(self):
-        carrying = [n for n, result in enumerate(self.results) if not result.stop_gradient]
+        carrying = [n for n in self.gradients if not self.results[n].stop_gradient]
         if carrying:
             paddle.autograd.backward(
                 [self.results[n] for n in carrying], [self.gradients[n] for n in carrying]
@@ -178,6 +181,8 @@ LAYERS = [
     ],
     _layer("CausalConv1D", [8, 4], {"x": (3, 8, 9)}, dilation=2, activation="silu"),
     _layer("GroupedLinear", [2, 8, 6], {"x": (9, 8)}, {"batch_sizes": [3, 5]}),
+    _layer("GatedDeltaNet", [8, 1, 2, 4, 4], {"x": (3, 5, 8)}),
+    _layer("MoE", [8, 16, 4, 2], {"x": (3, 5, 8)}, shared_size=8, choice_bias=True),
     _layer(
         "Engram",
         [8, 8, 11],

@@ -3,7 +3,16 @@
 import itertools
 import re
 
-from paddle_ops._check.cases import causal_conv, channel_norm, engram, grouped_gemm, row_norm
+from paddle_ops._check.cases import (
+    block_fp8,
+    causal_conv,
+    channel_norm,
+    delta_rule,
+    engram,
+    grouped_gemm,
+    moe,
+    row_norm,
+)
 from paddle_ops._check.compare import Draw
 from paddle_ops._extension.cache import SOURCES
 
@@ -72,6 +81,58 @@ def maps(draw):
         yield "silu_and_mul", {"x": draw.normal(shape)}
 
 
+def experts(*shapes, frozen=False):
+    def calls(draw):
+        for shape, apart in itertools.product(shapes, (False, True)):
+            drawn = moe.experts_arguments(shape, draw, apart=apart, limit=0.4 if apart else None)
+            for name, sample in drawn.items() if frozen else ():
+                if hasattr(sample, "values"):
+                    drawn[name] = draw.given(sample.values, sample.dtype)
+            yield "moe_experts", drawn
+
+    return calls
+
+
+def rules(draw):
+    for lengths in ((3, 0, 1), (130, 64)):
+        sizes = (1, sum(lengths), 1, 2, 128, 128)
+        yield (
+            "chunk_gated_delta_rule",
+            delta_rule.rule_arguments(sizes, draw, lengths=lengths, states=True),
+        )
+
+
+def blocks(*rows_of_a_block):
+    def calls(draw):
+        for size in rows_of_a_block:
+            yield (
+                "quantize_fp8",
+                {"x": draw.normal((130, 272), gradient=False), "block": (size, 128)},
+            )
+
+    return calls
+
+
+def fp8_products(draw):
+    for sizes in ([300, 0, 67], [1, 9]):
+        yield "fp8_batched_gemm", block_fp8.gemm_arguments(sizes, 272, 136, draw)
+
+
+def fp8_experts(draw):
+    for tokens in (3, 150):
+        yield "fp8_moe_experts", block_fp8.experts_arguments((tokens, 144, 256, 3, 2), draw)
+
+
+TOLERANCES = {
+    "engram_gate_conv": engram.TOLERANCE,
+    "engram_decode": engram.TOLERANCE,
+    "moe_experts": moe.TOLERANCE,
+    "chunk_gated_delta_rule": delta_rule.TOLERANCE,
+    "fp8_batched_gemm": block_fp8.PRODUCT_TOLERANCE,
+    "fp8_moe_experts": block_fp8.EXPERTS_TOLERANCE,
+}
+MOE_PASSES = ("moe_forward", "moe_backward")
+RULE_PASSES = ("delta_rule_forward", "delta_rule_backward")
 PACKED = ({}, {"states": True}, {"packed": True})
 ROW_PASSES = ("row_norm_forward", "row_norm_backward")
 CHANNEL_PASSES = ("channel_norm_forward", "channel_norm_backward")
@@ -116,8 +177,21 @@ KERNELS = [
     (["grouped_gemm"], "padded", products([130, 0, 67], 71, 131)),
     (["elementwise"], "general", maps),
     (["elementwise"], "aligned", maps),
+    (MOE_PASSES, "general", experts((150, 136, 72, 3, 2))),
+    (MOE_PASSES, "fused", experts((3, 8, 8, 3, 2), (300, 264, 136, 3, 2))),
+    (["moe_forward"], "few_tokens", experts((1, 8, 8, 3, 2), (9, 264, 136, 3, 7), frozen=True)),
+    (RULE_PASSES, "general", rules),
+    (RULE_PASSES, "chunks", rules),
+    (["quantize_fp8"], "general", blocks(1, 128)),
+    (["quantize_fp8"], "segments", blocks(1)),
+    (["quantize_fp8"], "squares", blocks(128)),
+    (["fp8_gemm"], "general", fp8_products),
+    (["fp8_gemm"], "wgmma", fp8_products),
+    (["fp8_moe"], "general", fp8_experts),
+    (["fp8_moe"], "fused", fp8_experts),
 ]
-WITHOUT_FLOAT32 = {"whole_rows", "mma", "wgmma", "medium"}
+HOPPER_ONLY = {"wgmma", "medium", "fused", "chunks"}
+WITHOUT_FLOAT32 = {"whole_rows", "mma", "few_tokens", *HOPPER_ONLY}
 
 
 class Kernels(OperatorTest):
@@ -139,15 +213,14 @@ class Kernels(OperatorTest):
     def check_forced(self, family):
         has_wgmma = self.has_wgmma()
         for (passes, kernel, calls), dtype in itertools.product(KERNELS, ("bfloat16", "float32")):
-            if not passes[0].startswith(family) or (
-                dtype == "float32" and kernel in WITHOUT_FLOAT32
-            ):
+            is_half_only = kernel in WITHOUT_FLOAT32 and "causal_conv_update" not in passes
+            if not passes[0].startswith(family) or (dtype == "float32" and is_half_only):
                 continue
             with self.subTest(passes[0], kernel=kernel, dtype=dtype):
-                if kernel in ("wgmma", "medium") and not has_wgmma:
+                if kernel in HOPPER_ONLY and not has_wgmma:
                     self.skipTest("needs Hopper")
                 for function, drawn in calls(Draw(dtype)):
-                    tolerance = engram.TOLERANCE if function.startswith("engram") else None
+                    tolerance = TOLERANCES.get(function)
                     with forced_kernel(*(f"{pass_}={kernel}" for pass_ in passes)):
                         self.assert_matches_reference(function, drawn, "gpu", tolerance)
 
@@ -174,3 +247,15 @@ class Kernels(OperatorTest):
     @needs_gpu
     def test_forced_elementwise(self):
         self.check_forced("elementwise")
+
+    @needs_gpu
+    def test_forced_moe(self):
+        self.check_forced("moe")
+
+    @needs_gpu
+    def test_forced_delta_rule(self):
+        self.check_forced("delta_rule")
+
+    @needs_gpu
+    def test_forced_block_fp8(self):
+        self.check_forced(("quantize_fp8", "fp8_"))

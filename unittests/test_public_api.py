@@ -27,6 +27,10 @@ def describe_class(name, kind):
         yield f"{name} is a {kind.__base__.__name__}"
     elif stock and kind.__init__ is stock.__init__:
         yield f"{name} takes the arguments of paddle.nn.{kind.__name__}"
+    elif stock and "__init__" not in vars(kind):
+        yield f"{name} takes the arguments of paddle.nn.{kind.__name__}, and activation"
+    elif issubclass(kind, tuple):
+        yield f"{name}({', '.join(kind._fields)})"
     else:
         yield name + signature(kind.__init__)
     for key, member in sorted(vars(kind).items()):
