@@ -71,6 +71,9 @@ def _show(record: dict[str, Any]) -> None:
             if name != OURS:
                 line += f"  {name} {times[number]:.1f} ({times[number] / us:.2f}x)"
         print(line, flush=True)
+    for key, label in (("wall_us", "wall time, us"), ("mib", "MiB kept, and at the peak")):
+        if key in record:
+            print(f"  {label}: {record[key]}", flush=True)
     for name, reason in record["skipped"].items():
         print(f"  skipped {name}: {reason}", flush=True)
 

@@ -28,6 +28,20 @@ class Input:
     std: float = 1.0
     values: np.ndarray | None = None
     order: Sequence[int] | None = None  # the axes as they lie in memory, outermost first
+    pinned: bool = False  # in host memory, for the GPU to read
+    first_columns: np.ndarray | None = None  # these take the place of random ones
+
+
+@dataclass(frozen=True)
+class Peer:
+    """A peer that wants some inputs laid out in its own way, which is done before it is timed."""
+
+    function: Function
+    layouts: Mapping[str, Function]
+    unpadded: Function = lambda result: result  # for the check
+
+    def __call__(self, **tensors: Any) -> Any:
+        return self.function(**tensors)
 
 
 @dataclass(frozen=True)
@@ -52,3 +66,4 @@ class Case:
     # paddle_ops.reference's function, which is the check without PyTorch, and Paddle's own.
     reference: Function | None = None
     stock: Function | None = None
+    block: bool = False  # a whole block of a model, whose wall time and memory are recorded too

@@ -26,7 +26,9 @@ def _save(canvas: Any, path: Path) -> None:
 def draw_headline(path: Path) -> None:
     """Draw each headline case's speed against its best peer's."""
     runs, gpu = load("gpu")
-    headline = [figure for figure in gpu if figure.case["group"] == "headline"][::-1]
+    headline = [
+        figure for figure in gpu if figure.case["group"] == "headline" and figure.best_peer
+    ][::-1]
     canvas = _canvas(height=0.19 * len(headline) + 0.8)
     axes = canvas.subplots()
     ratios = [figure.ratio for figure in headline]
@@ -50,8 +52,8 @@ def draw_headline(path: Path) -> None:
 def draw_every_case(path: Path) -> None:
     """Draw a point for each pass of each case that has a peer: its time, and the peer's over it."""
     runs, gpu = load("gpu")
-    canvas = _canvas(height=5)
-    for family, axes in zip(FAMILIES, canvas.subplots(2, 3, sharex=True, sharey=True).flat):
+    canvas = _canvas(height=7)
+    for family, axes in zip(FAMILIES, canvas.subplots(3, 3, sharex=True, sharey=True).flat):
         own = [figure for figure in gpu if figure.family == family and figure.best_peer]
         losses = [figure.loses for figure in own]
         axes.scatter(

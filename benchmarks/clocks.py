@@ -1,4 +1,4 @@
-"""Three clocks with one interface: `start()` and `stop()` around each call, then `read()`.
+"""Clocks with one interface: `start()` and `stop()` around each call, then `read()`.
 
 On the GPU, `start()` first overwrites L2, so that no call finds its inputs there.
 """
@@ -42,6 +42,18 @@ class HostClock:
 
     def read(self) -> list[float]:
         return self._times
+
+
+class WallClock(HostClock):
+    """Wall time from an idle GPU until it is idle again."""
+
+    def start(self) -> None:
+        paddle.device.synchronize()
+        super().start()
+
+    def stop(self) -> None:
+        paddle.device.synchronize()
+        super().stop()
 
 
 class _Driver:

@@ -40,7 +40,7 @@ def as_torch(tensor: paddle.Tensor, fp8_format: str | None = None) -> Any:
 
     name = f"float8_{fp8_format}" if fp8_format else dtype_name(tensor.dtype)
     dtype = getattr(torch, name)
-    if not tensor.place.is_gpu_place():
+    if tensor.place.is_cpu_place():
         return torch.from_numpy(tensor.numpy()).view(dtype)
     strides = strides_of(tensor)
     span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, strides))
@@ -50,7 +50,11 @@ def as_torch(tensor: paddle.Tensor, fp8_format: str | None = None) -> Any:
         "data": (tensor.data_ptr(), False),
         "version": 2,
     }
-    memory = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface, owner=tensor))
+    if tensor.place.is_gpu_place():
+        memory = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface, owner=tensor))
+    else:
+        pinned = SimpleNamespace(__array_interface__=interface, owner=tensor)
+        memory = torch.from_numpy(np.asarray(pinned))
     return memory.view(dtype).as_strided(tensor.shape, strides)
 
 
@@ -64,6 +68,8 @@ def make(spec: Input, place: str) -> paddle.Tensor:
         tensor = _normal(shape, spec, place)
     if order != sorted(order):
         tensor = tensor.transpose(np.argsort(order).tolist())
+    if spec.pinned:
+        tensor = tensor.pin_memory()
     tensor.stop_gradient = not spec.gradient
     return tensor
 
@@ -83,16 +89,19 @@ def _normal(shape: Sequence[int], spec: Input, place: str) -> paddle.Tensor:
             (f"float8_{fp8_format}" if HAS_NATIVE_FP8 else "uint8") if fp8_format else spec.dtype
         )
         tensor = paddle.empty(shape, stored)
-        as_torch(tensor, fp8_format).copy_(
-            torch.empty(shape, device="cuda").normal_(spec.mean, spec.std)
-        )
+        drawn = torch.empty(shape, device="cuda").normal_(spec.mean, spec.std)
+        if spec.first_columns is not None:
+            drawn[:, : spec.first_columns.shape[1]] = torch.from_numpy(spec.first_columns)
+        as_torch(tensor, fp8_format).copy_(drawn)
         return tensor
-    if place == "gpu":
+    if place == "gpu" and spec.first_columns is None:
         tensor = paddle.normal(spec.mean, spec.std, shape)
         return functional.to_fp8(tensor, fp8_format) if fp8_format else tensor.astype(spec.dtype)
     values = (
         _random.standard_normal(math.prod(shape), np.float32).reshape(shape) * spec.std + spec.mean
     )
+    if spec.first_columns is not None:
+        values[:, : spec.first_columns.shape[1]] = spec.first_columns
     tensor = to_tensor(values, "float32" if fp8_format else spec.dtype, place)
     return functional.to_fp8(tensor, fp8_format) if fp8_format else tensor
 

@@ -9,7 +9,16 @@ from typing import Any
 
 PROJECT = Path(__file__).resolve().parents[1]
 RESULTS = PROJECT / "benchmarks/results"
-FAMILIES = ("row_norm", "channel_norm", "causal_conv", "engram", "elementwise", "grouped_gemm")
+BLOCKS = ("moe", "delta_rule", "block_fp8")
+FAMILIES = (
+    *BLOCKS,
+    "row_norm",
+    "channel_norm",
+    "causal_conv",
+    "engram",
+    "elementwise",
+    "grouped_gemm",
+)
 OURS = "paddle_ops"
 LEVEL = 0.97  # of the best peer's speed
 

@@ -13,11 +13,12 @@ import paddle
 
 from paddle_ops._check.tensors import to_numpy
 
-from .case import FP8_FORMATS, Case, Input
-from .clocks import Clock
+from .case import FP8_FORMATS, Case, Input, Peer
+from .clocks import Clock, WallClock
 from .contenders import Contender, PaddleContender, TorchContender
 from .data import as_torch, make, uses_torch
 from .figures import OURS
+from .memory import kept_and_peak
 
 # A coarse guard against timing a wrong result; the tests hold the fine tolerances.
 _LARGEST_RELATIVE_ERROR = 0.03
@@ -105,16 +106,22 @@ def measure_case(
     def torch_contender(function: Any, widen: bool = False) -> TorchContender:
         copies = {}
         for name, spec in case.inputs.items():
-            copy = as_torch(
-                tensors[name], spec.dtype if spec.dtype in FP8_FORMATS else None
-            ).clone()
-            copy = copy.float() if widen and spec.dtype in ("float16", "bfloat16") else copy
-            copies[name] = copy.requires_grad_(spec.gradient)
+            copy = as_torch(tensors[name], spec.dtype if spec.dtype in FP8_FORMATS else None)
+            if not spec.pinned:
+                copy = (
+                    copy.float()
+                    if widen and spec.dtype in ("float16", "bfloat16")
+                    else copy.clone()
+                )
+            copies[name] = _laid_out(function, name, copy).requires_grad_(spec.gradient)
         return TorchContender(function, copies, leaves)
 
     def paddle_contender(function: Any) -> PaddleContender:
         # What has no gradient may be a state that is updated in place.
-        copies = {name: t if name in leaves else t.clone() for name, t in tensors.items()}
+        copies = {
+            name: t if name in leaves or case.inputs[name].pinned else t.clone()
+            for name, t in tensors.items()
+        }
         return PaddleContender(function, copies, leaves)
 
     # All copies are made before anything runs.
@@ -123,7 +130,7 @@ def measure_case(
     truth = torch_contender(case.formula, True) if with_torch else paddle_contender(case.reference)
     others: dict[str, Contender] = {}
     # A reference takes minutes on the largest cases, and says little beside Paddle's own operator.
-    slow = None if case.stock or case.group == "extremes" else case.reference
+    slow = None if case.stock or case.block or case.group == "extremes" else case.reference
     for name, function in (("paddle", case.stock), ("reference", slow)):
         if function and name in peers:
             others[name] = paddle_contender(function)
@@ -142,11 +149,19 @@ def measure_case(
         convert = as_torch if isinstance(contender, TorchContender) else lambda gradient: gradient
         contender.incoming = {number: convert(g) for number, g in ours.incoming.items()}
     expected = _outcome(truth, truth.forward())
-    expect_agreement(_outcome(ours, results), expected)
+    errors = {OURS: expect_agreement(_outcome(ours, results), expected)}
     contenders: dict[str, Contender] = {OURS: ours}
     for name, contender in others.items():
         try:
-            expect_agreement(_outcome(contender, contender.forward()), expected)
+            names = [""] * len(results) + leaves
+            own = [_laid_out(contender.function, *pair) for pair in zip(names, expected)]
+            first, *rest = _outcome(contender, contender.forward())
+            first = (
+                contender.function.unpadded(first)
+                if isinstance(contender.function, Peer)
+                else first
+            )
+            errors[name] = expect_agreement([first, *rest], own)
             contenders[name] = contender
         except Exception as error:
             skipped[name] = f"{type(error).__name__}: {error}".splitlines()[0][:160]
@@ -172,7 +187,16 @@ def measure_case(
     }
     if place == "gpu" and not is_small(case):
         record.update(_memory(ours))
+    if place == "gpu" and case.block:
+        record["wall_us"] = median_times(WallClock(), contenders, rounds)
+        record["mib"] = {name: kept_and_peak(one) for name, one in contenders.items()}
+        record["errors"] = errors
     return record
+
+
+def _laid_out(function: Any, name: str, tensor: Any) -> Any:
+    layouts = function.layouts if isinstance(function, Peer) else {}
+    return layouts[name](tensor) if name in layouts else tensor
 
 
 def _release_pools() -> None:
@@ -197,8 +221,9 @@ def _outcome(contender: Contender, results: list[Any]) -> list[Any]:
     return results + (contender.backward(results, lambda: None) if contender.incoming else [])
 
 
-def expect_agreement(outcome: Sequence[Any], expected: Sequence[Any]) -> None:
-    """Raise Mismatch unless the tensors are about equal."""
+def expect_agreement(outcome: Sequence[Any], expected: Sequence[Any]) -> list[float]:
+    """Return each tensor's relative error, and raise Mismatch unless they are all small."""
+    errors = []
     if len(outcome) != len(expected):
         raise Mismatch(f"{len(outcome)} results and gradients, where {len(expected)} are expected")
     for number, (actual, wanted) in enumerate(zip(outcome, expected)):
@@ -216,6 +241,8 @@ def expect_agreement(outcome: Sequence[Any], expected: Sequence[Any]) -> None:
             error = float((first.reshape(second.shape) - second).norm() / second.norm())
         if not error <= _LARGEST_RELATIVE_ERROR:
             raise Mismatch(f"result or gradient {number} has a relative error of {error:.3g}")
+        errors.append(round(error, 5))
+    return errors
 
 
 def is_small(case: Case) -> bool:

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from . import charts
-from .figures import FAMILIES, LEVEL, OURS, PROJECT, RESULTS, Figure, load
+from .figures import BLOCKS, FAMILIES, LEVEL, OURS, PROJECT, RESULTS, Figure, load
 
 PAGES = ("README.md", "docs/performance.md", "docs/performance-cases.md")
 
@@ -70,7 +70,7 @@ def _summary(headline: Sequence[Figure]) -> str:
     rows = []
     for family in FAMILIES:
         own = [figure for figure in headline if figure.family == family]
-        efficiencies, ratios = [f.efficiency for f in own], [f.ratio for f in own]
+        efficiencies, ratios = [f.efficiency for f in own], [f.ratio for f in own if f.best_peer]
         rows.append(
             [
                 f"`{family}`",
@@ -104,6 +104,38 @@ def _host_table() -> str:
     return _table(["call", "library", "no gradient", "recording", "forward and backward"], rows)
 
 
+def _memory_table(figures: Sequence[Figure]) -> str:
+    rows = []
+    for case in (f.case for f in figures if f.number == 0 and "mib" in f.case):
+        for name, (kept, peak) in case["mib"].items():
+            title, error = case["name"] if name == OURS else "", max(case["errors"][name])
+            rows.append([title, name, str(kept), str(peak), f"{error:.2%}"])
+    return _table(["case", "library", "MiB kept", "MiB at the peak", "error"], rows)
+
+
+def _step_tables() -> dict[str, str]:
+    cpu, gpu = (
+        json.loads((RESULTS / name).read_bytes())
+        for name in ("models-cpu.json", "prefetch-gpu.json")
+    )
+
+    def gains(times: dict[str, list[float]]) -> list[list[str]]:
+        return [
+            [name, f"{old:.1f}", f"{new:.1f}", f"{old / new:.1f}×"]
+            for name, (old, new) in times.items()
+        ]
+
+    step = f"a small model's training step, {cpu['run']['device']}"
+    return {
+        "models": _table([step, "stock, ms", "converted, ms", "gain"], gains(cpu["models"])),
+        "sparse": _table(["rows", "dense, ms", "sparse, ms", "gain"], gains(cpu["tables"])),
+        "prefetch": _table(
+            [f"the table, {gpu['run']['device']}", "ms"],
+            ([name, f"{us / 1000:.2f}"] for name, us in gpu["us"].items()),
+        ),
+    }
+
+
 def tables() -> dict[str, str]:
     """Return every table by its name."""
     gpu_runs, gpu = load("gpu")
@@ -115,9 +147,13 @@ def tables() -> dict[str, str]:
         "cpu runs": _runs_table(cpu_runs),
         "cpu": _cpu_table(cpu),
         "host": _host_table(),
+        "blocks": _gpu_table([figure for figure in headline if figure.family in BLOCKS]),
+        "block memory": _memory_table(headline),
+        **_step_tables(),
     }
-    for name, wanted in (("memory-bound", False), ("gemm", True)):
-        own = [figure for figure in headline if (figure.family == "grouped_gemm") == wanted]
+    memory_bound = set(FAMILIES) - {*BLOCKS, "grouped_gemm"}
+    for name, families in (("memory-bound", memory_bound), ("gemm", {"grouped_gemm"})):
+        own = [figure for figure in headline if figure.family in families]
         mean = statistics.geometric_mean(figure.ratio for figure in own)
         made[name] = f"{_gpu_table(own)}\n\nGeometric mean against the best peer: {mean:.2f}×."
     for family in FAMILIES:

@@ -170,12 +170,44 @@ def _decode(
     )
 
 
+def _torch_lookup(table: Any, rows: Any) -> Any:
+    return table[rows.to(table.device)].flatten(1).to(rows.device)
+
+
+def _triton_lookup(table: Any, rows: Any) -> Any:
+    from ..triton_gather import gather
+
+    return gather(table, rows).flatten(1)
+
+
+def _lookup(count: int, group: str, *, pinned: bool = False) -> Case:
+    """Random rows of 256 bytes, from a table of 1 GiB."""
+    table_rows, width, heads = 1 << 22, 128, 16
+    rows = np.random.default_rng(0).integers(0, table_rows, (count // heads, heads))
+    return Case(
+        f"engram_lookup {count} rows" + (", pinned table" if pinned else ""),
+        functional.engram_lookup,
+        {
+            "table": Input((table_rows, width), "bfloat16", False, pinned=pinned),
+            "rows": Input(rows.shape, "int64", False, values=rows),
+        },
+        bytes=(count * (4 * width + 8), 0),
+        group=group,
+        formula=_torch_lookup,
+        formula_peers=() if pinned else ("torch",),
+        peers={"triton": _triton_lookup},
+    )
+
+
 def gpu_cases() -> Iterator[Case]:
     """Yield the cases for a GPU."""
     yield _gate_conv((8, 4096, 2560), "headline", (0.85, 0.70))
     yield _gate_conv((4, 2048, 4, 4096), "models", dilation=3)
     for batch in (1, 32):
         yield _decode((batch, 4, 4096), 1280, 9, 3, "models")
+    yield _lookup(393216, "models")
+    for count in (393216, 1536):
+        yield _lookup(count, "models", pinned=True)
     for shape in REQUIRED:
         yield _gate_conv(shape, "required")
     for batch, memory_size, width, rows, dilation in REQUIRED_DECODE:

@@ -115,9 +115,8 @@ def _case(
         + size.get("bias", 0)
         + (0 if "gate" in size else size.get("shift", 0))
     )
-    name = f"{function} {'×'.join(map(str, shape))}" + (" per sample" if per_sample else "")
     return Case(
-        name if dtype == "bfloat16" else f"{name} {dtype}",
+        _name(function, shape, dtype, " per sample" if per_sample else ""),
         getattr(functional, function),
         inputs,
         bytes=(sum(size.values()) + results, 2 * sum(size.values()) + results - unread),
@@ -130,6 +129,57 @@ def _case(
     )
 
 
+def _torch_gated(x: Any, gate: Any, weight: Any) -> Any:
+    import torch
+
+    return _torch_rms(x, weight) * torch.nn.functional.silu(gate)
+
+
+def _fla_gated(x: Any, gate: Any, weight: Any) -> Any:
+    from fla.modules.norm.fused_norm_gate import rms_norm_gated
+
+    return rms_norm_gated(x, gate, weight, None, eps=RMS_EPSILON)
+
+
+def _torch_dit(x: Any, residual: Any, scale: Any, shift: Any, gate: Any) -> Any:
+    s = residual + gate * x
+    return scale * _torch_layer(s) + shift, s
+
+
+def _gated(shape: Sequence[int], dtype: str = "bfloat16") -> Case:
+    rows, size = Input(shape, dtype, mean=0.25), math.prod(shape) * (4 if dtype == "float32" else 2)
+    return Case(
+        _name("gated_rms_norm", shape, dtype),
+        functional.gated_rms_norm,
+        {"x": rows, "gate": rows, "weight": Input(shape[-1:], dtype, mean=0.25)},
+        bytes=(3 * size, 5 * size),
+        target=(0.97, 0.90),
+        formula=_torch_gated,
+        peers={"fla": _fla_gated},
+        reference=reference.gated_rms_norm,
+    )
+
+
+def _dit_residual(shape: Sequence[int], dtype: str = "bfloat16") -> Case:
+    rows, size = Input(shape, dtype, mean=0.25), math.prod(shape) * (4 if dtype == "float32" else 2)
+    modulation = Input((shape[0], 1, shape[2]), dtype, mean=0.25)
+    return Case(
+        _name("fused_add_ada_layer_norm", shape, dtype),
+        functional.fused_add_ada_layer_norm,
+        {"x": rows, "residual": rows, **dict.fromkeys(("scale", "shift", "gate"), modulation)},
+        bytes=(4 * size, 6 * size),
+        target=(0.93, 0.88),
+        formula=_torch_dit,
+        reference=reference.fused_add_ada_layer_norm,
+    )
+
+
+def _name(function: str, shape: Sequence[int], dtype: str, detail: str = "") -> str:
+    return f"{function} {'×'.join(map(str, shape))}{detail}" + (
+        "" if dtype == "bfloat16" else f" {dtype}"
+    )
+
+
 def gpu_cases() -> Iterator[Case]:
     """Yield the cases for a GPU."""
     yield _case("rms_norm", (16384, 4096), "headline", (0.97, 0.94))
@@ -138,6 +188,8 @@ def gpu_cases() -> Iterator[Case]:
     yield _case("layer_norm", (8192, 16384), "headline", (0.97, 0.88))
     yield _case("fused_add_rms_norm", (16384, 4096), "headline", (0.97, 0.94))
     yield _case("ada_layer_norm_zero", (16384, 4096), "headline", (0.99, 0.97))
+    yield _gated((524288, 128))
+    yield _dit_residual((4, 4096, 3072))
     for function in ("rms_norm", "fused_add_rms_norm"):
         for rows in ((8192, 2048), (8192, 5120), (131072, 128)):  # the last is a head of q or k
             yield _case(function, rows, "models")
@@ -163,5 +215,7 @@ def cpu_cases() -> Iterator[Case]:
     case = partial(_case, dtype="float32")
     for function in TENSORS:
         yield case(function, (1024, 4096), "headline")
+    yield _gated((32768, 128), "float32")
+    yield _dit_residual((2, 1024, 1152), "float32")
     yield case("layer_norm", (4096, 256), "required")
     yield case("layer_norm", (10240, 4096), "extremes")
