@@ -19,7 +19,7 @@ BATCHED = {"x", "y", "residual", "scale", "shift", "gate", "grad_out", "lhs", "r
 BATCHED |= {"seq_idx", "initial_states", "conv_state", "cache_seqlens", "conv_state_indices"}
 BATCHED |= {"h", "k", "v", "e", "dy", "alpha", "rrms_h", "rrms_k", "rrms_v", "initial_state"}
 BATCHED |= {"input", "hidden", "token_ids", "history"}
-BATCHED |= {"logits", "ids", "weights", "q", "g", "beta", "state", "state_indices"}
+BATCHED |= {"logits", "ids", "weights", "q", "g", "beta", "state", "state_indices", "lhs_scales"}
 
 
 class Call(paddle.nn.Layer):

@@ -38,7 +38,7 @@ def results_of(case, place):
     """Return a case's results, and the inputs that need gradients."""
     given = materialise(case.arguments(Draw(case.dtypes[0])), place)
     results = getattr(F, case.function)(**given)
-    results = list(results) if isinstance(results, tuple) else [results]
+    results = [r for r in results if r is not None] if isinstance(results, tuple) else [results]
     leaves = [t for t in given.values() if isinstance(t, paddle.Tensor) and not t.stop_gradient]
     return results, leaves
 

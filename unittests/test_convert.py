@@ -148,6 +148,7 @@ class ConvertTest(OperatorTest):
             warnings.simplefilter("always")
             nn.convert(stock.Sequential(*left))
         self.assertEqual(list(map(type, left)), types)
+        self.assertIn("changed nothing", str(caught.pop().message))
         self.assertEqual(len(caught), len(left))
         for index, (warning, kind) in enumerate(zip(caught, types)):
             self.assertIn(f"left {index} ({kind.__name__})", str(warning.message))

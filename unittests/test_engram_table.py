@@ -14,6 +14,7 @@ from paddle_ops._check.tensors import to_numpy
 from paddle_ops.functional import engram_lookup
 from paddle_ops.nn import _host_table, _table_rows
 
+from .modes import skipping_missing_kernels
 from .support import OperatorTest, captured_graph, needs_gpu
 
 LAYER = Tolerance(between_steps=8)
@@ -68,7 +69,8 @@ class Sparse(OperatorTest):
             scaler.scale(loss * (np.inf if seed else 1)).backward()
             scaler.step(optimizer)
 
-        self.assert_trains_like_dense(step)
+        with skipping_missing_kernels():
+            self.assert_trains_like_dense(step)
 
     def test_gradients_add_up_in_the_rows_that_were_used(self):
         for _ in self.each_place():

@@ -74,7 +74,7 @@ class Experts(OperatorTest):
     @quick(25)
     @given(
         shape=st.tuples(
-            st.sampled_from([1, 7, 129, 260]),
+            st.sampled_from([7, 33, 129, 260]),
             st.sampled_from([5, 8, 64, 136, 264]),
             st.sampled_from([3, 8, 64, 72, 136]),
             st.integers(1, 5),

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import asdict, astuple, dataclass
 from typing import Any, NamedTuple
 
 import paddle
@@ -23,14 +22,13 @@ class GatedDeltaNetCache(NamedTuple):
     state: Tensor  # [N, HV, K, V]
 
 
-@dataclass(frozen=True)
 class HeadSizes:
     """How the projections' columns are laid out. Each key head has its q, k, v and z together."""
 
-    key_heads: int
-    value_heads: int
-    key_dim: int
-    value_dim: int
+    # SOT cannot trace the methods of a named tuple or a dataclass.
+    def __init__(self, key_heads: int, value_heads: int, key_dim: int, value_dim: int) -> None:
+        self.key_heads, self.value_heads = key_heads, value_heads
+        self.key_dim, self.value_dim = key_dim, value_dim
 
     def split_projections(self, qkvz: Tensor, ba: Tensor) -> tuple[Tensor, ...]:
         """Return the convolution's input `[B, T, channels]`, z `[B, T, HV, V]`, b and a."""
@@ -92,11 +90,12 @@ class GatedDeltaNet(paddle.nn.Layer):
         epsilon: float = 1e-6,
     ) -> None:
         super().__init__(dtype=paddle.get_default_dtype())
-        self._sizes = HeadSizes(num_key_heads, num_value_heads, key_dim, value_dim)
-        if min(hidden_size, *astuple(self._sizes)) < 1 or num_value_heads % num_key_heads:
+        sizes = num_key_heads, num_value_heads, key_dim, value_dim
+        self._sizes = HeadSizes(*sizes)
+        if min(hidden_size, *sizes) < 1 or num_value_heads % num_key_heads:
             raise ValueError(
                 "GatedDeltaNet: sizes must be positive, and num_value_heads a multiple of "
-                f"num_key_heads, but they are {[hidden_size, *astuple(self._sizes)]}"
+                f"num_key_heads, but they are {[hidden_size, *sizes]}"
             )
         keys, values = num_key_heads * key_dim, num_value_heads * value_dim
         self.conv1d = CausalConv1D(
@@ -164,7 +163,8 @@ class GatedDeltaNet(paddle.nn.Layer):
         """Return the cache of so many sequences before their first token. dtype is x's."""
         conv_state = self.conv1d.new_state(size, dtype)
         wide = "float64" if conv_state.dtype == paddle.float64 else "float32"
-        return GatedDeltaNetCache(conv_state, paddle.zeros([size, *astuple(self._sizes)[1:]], wide))
+        shape = [size, self._sizes.value_heads, self._sizes.key_dim, self._sizes.value_dim]
+        return GatedDeltaNetCache(conv_state, paddle.zeros(shape, wide))
 
     def _project(self, x: Tensor) -> tuple[Tensor, ...]:
         hidden_size = self.out_proj.weight.shape[1]
@@ -176,4 +176,4 @@ class GatedDeltaNet(paddle.nn.Layer):
 
     def extra_repr(self) -> str:
         """Describe the layer when a model is printed."""
-        return ", ".join(f"{name}={size}" for name, size in asdict(self._sizes).items())
+        return ", ".join(f"{name}={size}" for name, size in vars(self._sizes).items())

@@ -82,7 +82,7 @@ struct Step<T, ActivateBackward> {
       dot = inner.backward(args, at.row, column, widen(load<8>(d)), weight);
     }
     dot = warp_sum(dot, kLanes);
-    if (at.exists && at.lane == 0) {
+    if (at.exists && at.lane == 0 && column < args.width) {
       args.dots.as<float>()[int64_t{at.row} * args.parts + at.tile_column / kColumnsInDot] = dot;
     }
   }
