@@ -64,30 +64,6 @@ __global__ void __launch_bounds__(kMapThreads)
   for (int t = 0; t < Op::kOutputs; ++t) map.at<Output>(Op::kInputs + t, index) = outputs[t];
 }
 
-template <typename T>
-using BitsOf = typename Packed<T, 1>::Word;
-
-// Elements [first, last) of a vector, one at a time. The others are zero.
-template <int N, typename T>
-__device__ __forceinline__ Packed<T, N> gather(const T* from, int64_t step, int first, int last) {
-  Packed<T, N> packed = {};
-#pragma unroll
-  for (int i = 0; i < N; ++i, from += step) {
-    const uint32_t bits = i >= first && i < last ? *reinterpret_cast<const BitsOf<T>*>(from) : 0;
-    packed.words[i * sizeof(T) / 4] |= bits << i * sizeof(T) % 4 * 8;
-  }
-  return packed;
-}
-
-template <typename T, int N>
-__device__ __forceinline__ void scatter(T* to, const Packed<T, N>& packed, int first, int last) {
-#pragma unroll
-  for (int i = 0; i < N; ++i) {
-    const BitsOf<T> bits = packed.words[i * sizeof(T) / 4] >> i * sizeof(T) % 4 * 8;
-    if (i >= first && i < last) reinterpret_cast<BitsOf<T>*>(to)[i] = bits;
-  }
-}
-
 // One vector of one output. Rows are cut where that output's vectors are aligned, and the inputs
 // are shifted to match.
 template <typename Op, int kOutput, typename... Settings>
@@ -100,6 +76,7 @@ __device__ __forceinline__ void map_vector(const Map& map, int64_t row, int64_t 
   const int64_t column = vector * N - reinterpret_cast<uintptr_t>(to) / sizeof(*to) % N;
   const int64_t left = row < map.rows ? map.width - column : 0;
   const int first = column < 0 ? -column : 0, last = left < N ? left : N;
+  const auto has = [&](int i) { return i >= first && i < last; };
   const bool interior = column >= N && left >= 2 * N;  // a shifted load stays within the row
 
   typename MapShape<Op>::Input inputs[Op::kInputs];
@@ -107,14 +84,14 @@ __device__ __forceinline__ void map_vector(const Map& map, int64_t row, int64_t 
   for (int t = 0; t < Op::kInputs; ++t) {
     const Map::Tensor& tensor = map.tensors[t];
     const auto* from = tensor.as<typename Op::In>() + offsets[t] + column * tensor.step;
-    inputs[t] = interior && tensor.step == 1 ? load_shifted<N>(from)
-                                             : gather<N>(from, tensor.step, first, last);
+    inputs[t] =
+        interior && tensor.step == 1 ? load_shifted<N>(from) : gather<N>(from, tensor.step, has);
   }
 
   typename MapShape<Op>::Output outputs[Op::kOutputs];
   Op{settings...}(inputs, outputs);
   last - first == N ? store(to + column, outputs[kOutput])
-                    : scatter(to + column, outputs[kOutput], first, last);
+                    : scatter(to + column, 1, outputs[kOutput], has);
 }
 
 // For any layout. Two outputs may be aligned differently, so warps alternate between them.
