@@ -35,9 +35,6 @@ $(SANITIZER_RUNS): build
 	  unittests/test_robustness.py unittests/test_kernels.py \
 	  -k "$(lastword $(tool_and_family)) and (layout_on_the_gpu or other_cards or wild or forced)"
 
-# initcheck sees no write by TMA, and these read what it wrote. The suite poisons their memory.
-initcheck-delta_rule initcheck-block_fp8: export PADDLE_OPS_PORTABLE = 1
-
 # Python itself is not instrumented, so the runtimes are preloaded and its leaks ignored.
 # Under ASan, dlopen no longer searches Paddle's own folder for its BLAS.
 test-sanitized: export PADDLE_OPS_CXXFLAGS = -O1 -fsanitize=address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all

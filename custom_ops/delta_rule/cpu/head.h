@@ -110,27 +110,27 @@ class StateSlice {
 
   // Sᵀx.
   SliceRow<Real> read(const Real* x) const {
-    SliceRow<Real> sums{};
+    Lanes sums[kRuns] = {};
     for (const SliceRow<Real>& row : rows_) {
       const Real factor = *x++;
-#pragma GCC unroll 32
-      for (int c = 0; c < kSliceColumns; ++c) sums[c] += factor * row[c];
+      for (int i = 0; i < kRuns; ++i) sums[i] += factor * lanes_of(row)[i];
     }
-    return sums;
+    return row_of(sums);
   }
 
   // S ← decay·S + x ⊗ y, and then returns Sᵀz.
-  SliceRow<Real> update(Real decay, const Real* x, const SliceRow<Real> y, const Real* z) {
-    SliceRow<Real> sums{};
+  SliceRow<Real> update(Real decay, const Real* x, const SliceRow<Real>& y, const Real* z) {
+    Lanes sums[kRuns] = {}, added[kRuns];
+    for (int i = 0; i < kRuns; ++i) added[i] = lanes_of(y)[i];
     for (SliceRow<Real>& row : rows_) {
       const Real written = *x++, asked = *z++;
-#pragma GCC unroll 32
-      for (int c = 0; c < kSliceColumns; ++c) {
-        row[c] = decay * row[c] + written * y[c];
-        sums[c] += asked * row[c];
+      for (int i = 0; i < kRuns; ++i) {
+        const Lanes updated = decay * lanes_of(row)[i] + written * added[i];
+        reinterpret_cast<Lanes*>(row.data())[i] = updated;
+        sums[i] += asked * updated;
       }
     }
-    return sums;
+    return row_of(sums);
   }
 
   // Each column's inner product with the other's.
@@ -143,6 +143,20 @@ class StateSlice {
   }
 
  private:
+  // g++ leaves these loops scalar unless it is given vectors.
+  typedef Real Lanes __attribute__((vector_size(32), aligned(sizeof(Real)), may_alias));
+  static constexpr int kRuns = sizeof(SliceRow<Real>) / sizeof(Lanes);
+
+  static const Lanes* lanes_of(const SliceRow<Real>& row) {
+    return reinterpret_cast<const Lanes*>(row.data());
+  }
+
+  static SliceRow<Real> row_of(const Lanes (&lanes)[kRuns]) {
+    SliceRow<Real> row;
+    for (int i = 0; i < kRuns; ++i) reinterpret_cast<Lanes*>(row.data())[i] = lanes[i];
+    return row;
+  }
+
   std::vector<SliceRow<Real>> rows_;
   int columns_, row_stride_;
 };
