@@ -44,6 +44,22 @@ def experts(group, bias, tokens):
         assert_near(getattr(own, name).grad, getattr(whole, name).grad[share])
 
 
+def experts_under_data_parallel(group):
+    """The router is made the same on all ranks, and the experts are not."""
+    paddle.seed(group.rank)
+    layer = nn.MoE(8, 4, 4, 2, expert_group=group)
+    before, x = layer.down_proj.numpy(), paddle.randn([7, 8])
+    parallel = paddle.DataParallel(layer)
+    np.testing.assert_array_equal(layer.down_proj.numpy(), before)
+    with parallel.no_sync():
+        parallel(x).square().sum().backward()
+    router, down = summed(layer.router.weight.grad.clone()) / 2, layer.down_proj.grad.numpy()
+    layer.clear_gradients()
+    parallel(x).square().sum().backward()
+    assert_near(layer.router.weight.grad, router)
+    assert_near(layer.down_proj.grad, down)
+
+
 def train(layer, batches, parameters):
     outputs = [layer(*batch) for batch in batches]
     sum(y.square().sum() for y in outputs).backward()
@@ -63,6 +79,9 @@ def shared_table(group, sparse, folder):
     alone.load_table(folder / "table.npy")
     assert_near(alone.table, whole.table)
     dist.barrier()
+    own.set_state_dict({**own.state_dict(), "table_first_row": np.int64([1])})
+    with np.testing.assert_raises_regex(ValueError, "see load_table"):
+        own(*batches[0])
 
 
 def data_parallel(rank):
@@ -82,6 +101,7 @@ if __name__ == "__main__":
     experts(everyone, [0, 0, 0, 0], (5, 9))
     experts(everyone, [9, 9, 0, 0], (5, 9))  # no token goes to rank 1
     experts(everyone, [0, 0, 0, 0], (6, 0))  # rank 1 has none of its own
+    experts_under_data_parallel(everyone)
     for is_sparse in (False, True):
         shared_table(everyone, is_sparse, Path(sys.argv[1]))
     data_parallel(everyone.rank)
