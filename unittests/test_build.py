@@ -206,10 +206,11 @@ class Building(InScratch):
         linked = {}
 
         def link(family, tools, objects, scratch):
-            linked.update({str(o.relative_to(scratch)): o.read_bytes() for o in objects})
+            linked.update({str(o.relative_to(scratch)): o.read_bytes() for o in objects[1:]})
             return objects[0]
 
-        with mock.patch.object(build, "_link", link), tempfile.TemporaryDirectory() as scratch:
+        patches = mock.patch.multiple(build, _link=link, _binding_object=mock.DEFAULT)
+        with patches, tempfile.TemporaryDirectory() as scratch:
             build._build(family, (), Path(scratch))
         return linked
 
@@ -287,6 +288,7 @@ class Building(InScratch):
         done = self.run_python("-c", script, **environment)
         self.assertEqual(done.stdout.strip(), "1.0", done.stderr)
         self.assertIn(f"{library.name} is damaged", done.stderr)
+        self.assertNotIn("compiling", done.stderr)  # the objects and the binding are reused
         self.assertTrue(cache.is_intact(library))
 
 

@@ -1,7 +1,7 @@
 """Compiles a family into one shared library.
 
 The sources that are free of Paddle are compiled here, in parallel. `paddle.utils.cpp_extension`
-then compiles the binding against the installed Paddle and links everything.
+compiles the binding against the installed Paddle, once for all families, and links each library.
 """
 
 from __future__ import annotations
@@ -64,9 +64,11 @@ def _build(family: str, archs: Sequence[str], scratch: Path) -> Path:
     _say(f"building {family} for {targets}, once; it is kept in {cache.cache_folder()}")
     # The family's own folder comes first, since another build may be at work on the others.
     folders = sorted(cache.folders_of(family), key=lambda folder: folder != family)
-    objects = [path for folder in folders for path in _objects_of(folder, archs, tools, scratch)]
+    with ThreadPoolExecutor(1) as beside:
+        binding = beside.submit(_binding_object, tools)
+        objects = [path for name in folders for path in _objects_of(name, archs, tools, scratch)]
     objects = [path for path in objects if path.name != "op.cc.o" or path.parent.name == family]
-    library = _link(family, tools, objects, scratch)
+    library = _link(family, tools, [binding.result(), *objects], scratch)
     _say(f"built {family} in {time.monotonic() - started:.0f} s")
     return library
 
@@ -119,7 +121,25 @@ def _compile_folder(folder: str, tools: Toolchain, scratch: Path) -> list[Path]:
 
 
 def _link(family: str, tools: Toolchain, objects: Sequence[Path], scratch: Path) -> Path:
-    options = {**tools.extension_options(), "extra_objects": [str(path) for path in objects]}
+    (scratch / "empty.cc").touch()  # an extension needs a source
+    paths = [str(path) for path in objects]
+    _run_setup(f"{family} linking", tools, scratch, sources=["empty.cc"], extra_objects=paths)
+    return next(scratch.rglob(f"{BINDING_MODULE}*.so"))
+
+
+def _binding_object(tools: Toolchain) -> Path:
+    """Return the binding, which takes half a minute to compile and is the same in every family."""
+
+    def compile_binding(scratch: Path) -> Path:
+        _run_setup("compiling the binding to Paddle", tools, scratch)
+        return scratch / "binding.o"
+
+    name = cache.entry_name(cache.COMMON, tools.archs, tools.versions)
+    return cache.make_once(cache.cache_folder() / f"binding-{name}.o", compile_binding)
+
+
+def _run_setup(step: str, tools: Toolchain, scratch: Path, **keywords: list[str]) -> None:
+    options = {**tools.extension_options(), **keywords}
     script = Path(__file__).with_name("paddle_setup.py").read_text()
     compiler = shlex.join(tools.cxx)
     environment = {**os.environ, "CC": compiler, "CXX": compiler, "CUDA_VISIBLE_DEVICES": ""}
@@ -127,8 +147,7 @@ def _link(family: str, tools: Toolchain, objects: Sequence[Path], scratch: Path)
     if tools.cuda_home:
         environment["CUDA_HOME"] = str(tools.cuda_home)
     command = [sys.executable, "-c", script, BINDING_MODULE, json.dumps(options)]
-    _run(f"{family} compiling the binding to Paddle", command, scratch, environment)
-    return next(scratch.rglob(f"{BINDING_MODULE}*.so"))
+    _run(step, command, scratch, environment)
 
 
 def _run(

@@ -1,13 +1,16 @@
 """Runs Paddle's extension build, in a process of its own: it patches setuptools and may exit.
 
-Arguments: the module's name, and CppExtension's keywords as JSON.
+Arguments: the module's name, and CppExtension's keywords as JSON. It leaves a copy of each
+object file in the current folder.
 """
 
 from __future__ import annotations
 
 import json
 import os
+import shutil
 import sys
+from pathlib import Path
 from typing import Any
 
 from paddle.utils import cpp_extension
@@ -20,6 +23,17 @@ def make_extension(options: dict[str, list[str]]) -> Any:
     return cpp_extension.CppExtension(**options)
 
 
+class _KeepingObjects(cpp_extension.BuildExtension):
+    def build_extensions(self) -> None:
+        super().build_extensions()
+        for path in Path("build").rglob("*.o"):  # which Paddle 3.3 goes on to delete
+            shutil.copy(path, ".")
+
+
 if __name__ == "__main__":
-    extension = make_extension(json.loads(sys.argv[2]))
-    cpp_extension.setup(name=sys.argv[1], ext_modules=extension, script_args=["build"])
+    cpp_extension.setup(
+        name=sys.argv[1],
+        ext_modules=make_extension(json.loads(sys.argv[2])),
+        cmdclass={"build_ext": _KeepingObjects.with_options(no_python_abi_suffix=True)},
+        script_args=["build"],
+    )

@@ -145,7 +145,7 @@ class Toolchain:
         self._sources = sources
         self.cuda_home = find_cuda_home() if archs else None
         self.defines = ["-DPADDLE_OPS_WITH_CUDA"] if archs else []
-        self._archs = list(archs)
+        self.archs = list(archs)
         self._cache = ["ccache"] if shutil.which("ccache") and len(cxx) == 1 else []
         if self.cuda_home:
             self._nvcc = str(self.cuda_home / "bin/nvcc")
@@ -153,8 +153,8 @@ class Toolchain:
             self.versions.append(cuda_version)
             # sm_90a came with CUDA 12.0, and the clusters' st.async with 12.1.
             if cuda_version.startswith(("11.", "12.0.")):
-                self._archs = [arch.rstrip("a") for arch in archs]
-            if "90a" in self._archs:
+                self.archs = [arch.rstrip("a") for arch in archs]
+            if "90a" in self.archs:
                 self.defines.append("-DPADDLE_OPS_WITH_SM90A")
 
     def prepare(self, folder: Path) -> None:
@@ -178,7 +178,7 @@ class Toolchain:
     def compile_command(self, source: Path, output: Path) -> list[str]:
         """Return the command for a source that is free of Paddle. `output` is a relative path."""
         if source.suffix == ".cu":
-            targets = [f"-gencode=arch=compute_{arch},code=sm_{arch}" for arch in self._archs]
+            targets = [f"-gencode=arch=compute_{arch},code=sm_{arch}" for arch in self.archs]
             compiler = [self._nvcc, *self._host_compiler_flags(), *NVCC_FLAGS, *targets]
         else:
             own_flags = GCC_FLAGS if self._is_gcc else ()
