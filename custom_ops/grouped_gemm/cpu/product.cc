@@ -4,7 +4,7 @@
 #include "common/cpu/parallel.h"
 #include "common/gemm/schedule.h"
 #include "grouped_gemm/args.h"
-#include "grouped_gemm/cpu/avx2_product.h"
+#include "grouped_gemm/cpu/x86_product.h"
 
 namespace paddle_ops {
 namespace {
@@ -62,7 +62,7 @@ class TileWorker {
   void multiply(Real* sums, const Tile& tile) {
     const Operand lhs = left(tile), rhs = right(tile);
     if constexpr (std::is_same_v<Real, float>) {
-      if (Avx2Product::suits(tile.rows, gemm_.n)) {
+      if (X86Product::suits(tile.rows, gemm_.n)) {
         return product_.multiply(sums, {lhs.as<float>(), trans_lhs_},
                                  {rhs.as<float>(), !trans_rhs_}, tile.rows, gemm_.n, tile.depth);
       }
@@ -89,7 +89,7 @@ class TileWorker {
   const bool trans_rhs_ = gemm_.form == Form::kTransposedRhs;
   MatrixReader<Real> lhs_, rhs_;
   Staging<Real> results_, biases_;
-  Avx2Product product_;
+  X86Product product_;
 };
 
 template <typename Real>

@@ -7,7 +7,7 @@
 namespace paddle_ops {
 
 // One thread's means to multiply contiguous matrices.
-class Avx2Product {
+class X86Product {
  public:
   struct Factor {
     const float* data;
