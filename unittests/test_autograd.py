@@ -14,6 +14,7 @@ import paddle_ops.functional as F
 import paddle_ops.reference as R
 from paddle_ops._check.tensors import to_numpy, to_tensor
 from paddle_ops._extension import library, versions
+from paddle_ops._extension.python_gradient import with_gradient
 
 from .modes import copying_hooks
 from .support import OperatorTest, run_python
@@ -110,6 +111,48 @@ class LikeTheReference(OperatorTest):
             return x.grad, weight.grad
 
         self.assert_agrees(script)
+
+
+class WrittenInPython(OperatorTest):
+    def sum_and_double(self, a, b, backward=lambda first, second: (first + 2 * second, first)):
+        with paddle.no_grad():
+            outputs = a + b, 2 * a
+        return with_gradient("moe", "example", [a, b], outputs, backward)
+
+    def test_an_unused_result_and_a_frozen_input(self):
+        for place in self.each_place():
+            a, b = leaf((3,), place), leaf((3,), place).detach()
+            self.sum_and_double(a, b)[1].sum().backward()
+            self.assertEqual((a.grad.tolist(), b.grad), ([2, 2, 2], None))
+
+    def test_a_second_backward_adds_up_or_is_refused(self):
+        a = leaf((3,), "cpu")
+        loss = sum(self.sum_and_double(a, a)).sum()
+        loss.backward(retain_graph=True)
+        if OWN_NODE:
+            loss.backward()
+        else:
+            self.assertRaisesRegex(OSError, "example: .*only once", loss.backward)
+        self.assertEqual(a.grad.tolist(), [8 if OWN_NODE else 4] * 3)
+
+    @needs_own_node
+    def test_grad_of_one_input_but_no_second_derivative(self):
+        a, b = leaf((3,), "cpu"), leaf((3,), "cpu", 1)
+        total = self.sum_and_double(a, b)[0]
+        (gradient,) = paddle.grad(total.square().sum(), [b], create_graph=True)
+        self.assert_close(gradient, 2 * to_numpy(total))
+        self.assertRaisesRegex(ValueError, "second derivative", gradient.sum().backward)
+
+    @needs_own_node
+    def test_a_failure_is_raised_and_the_function_is_freed(self):
+        def backward(*gradients):
+            raise KeyError("the cause")
+
+        a, alive = leaf((3,), "cpu"), weakref.ref(backward)
+        loss = self.sum_and_double(a, a, backward)[0].sum()
+        self.assertRaisesRegex(RuntimeError, "example: KeyError.*the cause", loss.backward)
+        del loss, backward
+        self.assertIsNone(alive())
 
 
 class Errors(OperatorTest):

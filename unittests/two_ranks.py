@@ -9,6 +9,7 @@ import paddle
 import paddle.distributed as dist
 
 from paddle_ops import nn
+from paddle_ops._extension.library import grad_node_wanted
 
 from .test_engram_table import inputs, small_layer
 
@@ -36,7 +37,8 @@ def experts(group, bias, tokens):
     x, own_x = (paddle.to_tensor(v, stop_gradient=False) for v in (values, values[mine]))
     y, own_y = whole(x), own(own_x)
     for result in (y, own_y):
-        result.backward(result.detach())
+        for _ in range(2 if grad_node_wanted() else 1):
+            result.backward(result.detach(), retain_graph=True)
     assert_near(own_y, y.numpy()[mine])
     assert_near(own_x.grad, x.grad.numpy()[mine])
     assert_near(summed(own.router.weight.grad), whole.router.weight.grad)

@@ -53,6 +53,8 @@ class TrainedTable:
     def _own_rows(self, layer: Any, rows: Tensor) -> Tensor:
         if not self.sparse:
             return paddle.nn.functional.embedding(rows, layer.table)
+        if paddle.in_dynamic_mode() and 0 in rows.shape:
+            return self._no_rows(layer, rows)  # Paddle's SGD crashes on a gradient of no rows
         if not paddle.in_dynamic_mode() and layer.training:
             raise ValueError(
                 "Engram: a graph has no sparse gradients; train it eagerly, or call eval()"
@@ -68,15 +70,22 @@ class TrainedTable:
             found = paddle.nn.functional.embedding(rows, layer.table, sparse=True)
         return _like_projections(layer, found)
 
+    def _no_rows(self, layer: Any, rows: Tensor) -> Tensor:
+        found = paddle.zeros([*rows.shape, layer.table.shape[1]], layer.table.dtype)
+        found = _like_projections(layer, found) if self.sparse else found
+        found.stop_gradient = layer.table.stop_gradient  # other ranks wait for its backward
+        return found
+
     def _look_up_on_all_ranks(self, layer: Any, rows: Tensor) -> Tensor:
         """Each distinct row travels once."""
-        if (loaded := int(layer.table_first_row)) != self._first:
+        if (loaded := layer.table_first_row.item()) != self._first:
             raise ValueError(
                 f"Engram: this rank holds the rows from {self._first} on, but was given the "
                 f"state_dict of the one that holds those from {loaded} on; see load_table"
             )
         wanted, places = np.unique(rows.numpy().ravel(), return_inverse=True)
-        exchange = Exchange(np.diff(np.searchsorted(wanted, self._bounds)), self.group, rows.place)
+        counts = np.diff(np.searchsorted(wanted, self._bounds))
+        exchange = Exchange("Engram", counts, self.group, rows.place)
         (asked,) = exchange.send(paddle.to_tensor(wanted, place=rows.place))
         width = layer.table.shape[1]
         if asked.shape[0]:
@@ -84,10 +93,7 @@ class TrainedTable:
                 layer, asked - paddle.to_tensor(self._first, "int64", rows.place)
             )
         else:
-            found = paddle.zeros(
-                [0, width], layer.value.weight.dtype if self.sparse else layer.table.dtype
-            )
-            found.stop_gradient = layer.table.stop_gradient  # this rank too takes part in backward
+            found = self._no_rows(layer, asked)
         memory = paddle.gather(exchange.answer(found), paddle.to_tensor(places, place=rows.place))
         return memory.reshape([*rows.shape[:2], rows.shape[2] * width])
 

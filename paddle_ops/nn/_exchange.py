@@ -11,45 +11,45 @@ import paddle
 import paddle.distributed as dist
 from paddle import Tensor
 
+from .._extension.python_gradient import with_gradient
+
 
 class Exchange:
     """One round trip. All ranks of the group make it together, forward and backward.
 
     This rank sends its first `counts[0]` rows to rank 0, the next `counts[1]` to rank 1, and so on.
+    `layer` is "MoE" or "Engram", each of which has the family of that name.
     """
 
-    def __init__(self, counts: np.ndarray, group: Any, place: Any) -> None:
+    def __init__(self, layer: str, counts: np.ndarray, group: Any, place: Any) -> None:
         everyones: list[Tensor] = []
         dist.all_gather(everyones, paddle.to_tensor(counts, "int64", place), group)
-        self._group = group
+        self._layer, self._group = layer, group
         self._sent = counts.tolist()
-        self._received = [int(own[group.rank]) for own in everyones]
+        self._received = [own.tolist()[group.rank] for own in everyones]
 
-    def send(self, *rows: Tensor) -> tuple[Tensor, ...]:
+    def send(self, *rows: Tensor) -> list[Tensor]:
         """Return, for each tensor, the rows that all ranks have sent here, in the ranks' order."""
-        return tuple(_AllToAll.apply(self._group, self._sent, self._received, *rows))
+        return self._travel(rows, self._sent, self._received)
 
     def answer(self, rows: Tensor) -> Tensor:
         """Take a row for each one received, and return one for each one sent."""
-        return _AllToAll.apply(self._group, self._received, self._sent, rows)[0]
+        return self._travel([rows], self._received, self._sent)[0]
 
+    def _travel(self, rows: Sequence[Tensor], sent: list[int], received: list[int]) -> list[Tensor]:
+        group, wanted = self._group, [not own.stop_gradient for own in rows]
 
-class _AllToAll(paddle.autograd.PyLayer):
-    """Tensors share one node, so that all ranks send their gradients in the same order."""
+        def backward(*gradients: Tensor) -> list[Tensor | None]:
+            return [
+                _all_to_all(gradient, group, received, sent) if own else None
+                for gradient, own in zip(gradients, wanted)
+            ]
 
-    @staticmethod
-    def forward(ctx: Any, group: Any, sent: list[int], received: list[int], *rows: Tensor) -> Any:
-        ctx.route, ctx.wanted = (group, received, sent), [not own.stop_gradient for own in rows]
-        results = tuple(_all_to_all(own, group, sent, received) for own in rows)
-        ctx.mark_non_differentiable(*(r for r, wanted in zip(results, ctx.wanted) if not wanted))
-        return results
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> Any:
-        return tuple(
-            _all_to_all(gradient, *ctx.route) if wanted else None
-            for gradient, wanted in zip(gradients, ctx.wanted)
-        )
+        with paddle.no_grad():
+            results = [_all_to_all(own, group, sent, received) for own in rows]
+        # Tensors share one node, so that all ranks send their gradients in the same order.
+        recorded = with_gradient(self._layer.lower(), self._layer, rows, results, backward)
+        return [result if own else result.detach() for result, own in zip(recorded, wanted)]
 
 
 def _all_to_all(rows: Tensor, group: Any, sent: Sequence[int], received: Sequence[int]) -> Tensor:

@@ -199,7 +199,7 @@ class MoE(paddle.nn.Layer):
         routing = paddle.concat([weights, ids.astype(weights.dtype)], 1)
         routing = moe_dispatch(routing, destinations, group.nranks)[0]
 
-        exchange, sent = Exchange(counts, group, x.place), int(counts.sum())
+        exchange, sent = Exchange("MoE", counts, group, x.place), int(counts.sum())
         rows, routing = exchange.send(rows[:sent], routing[:sent])
         own_ids = routing[:, self.k :].detach().astype("int32") - group.rank * share
         answers = exchange.answer(self._run_experts(rows, own_ids, routing[:, : self.k]))

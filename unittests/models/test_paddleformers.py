@@ -204,6 +204,26 @@ class Experts(Comparison):
             stock.set_state_dict(paddle.load(f"{folder}/trained"))
         self.assert_same_step(training_step(stock), steps[0])
 
+    def test_a_retained_graph_and_the_gradient_of_one_expert(self):
+        outcomes = []
+        for prepare in (lambda model: model, nn.convert):
+            model, tokens = prepare(small_model("qwen3_moe")), paddle.to_tensor(TOKENS)
+            weight = first(model, "Qwen3MoeSparseMoeBlock").experts[1].down_proj.weight
+            loss = model(input_ids=tokens, labels=tokens, return_dict=True).loss
+            (alone,) = paddle.grad(loss, [weight], retain_graph=True)
+            for _ in range(2):
+                loss.backward(retain_graph=True)
+            outcomes.append({"alone": alone.numpy(), "twice": weight.grad.numpy()})
+        self.assert_same_step(*outcomes)
+
+    def test_experts_that_share_a_weight_are_left(self):
+        model = small_model("qwen3_moe")
+        experts = first(model, "Qwen3MoeSparseMoeBlock").experts
+        experts[0].down_proj.weight = experts[3].down_proj.weight
+        expected = training_step(model)
+        with self.assertWarnsRegex(UserWarning, "cannot be put side by side"):
+            self.assert_same_step(training_step(nn.convert(model)), expected)
+
     def test_a_hook_on_an_expert_runs_whenever_it_came(self):
         def hooked(model):
             projection = first(model, "Qwen3MoeSparseMoeBlock").experts[1].down_proj
@@ -226,6 +246,19 @@ class Experts(Comparison):
         with self.assertWarnsRegex(UserWarning, "layers.0.mlp.*adapter"):
             nn.convert(model)
         self.assert_same_step(training_step(model), expected)
+
+    def test_recomputed_layers(self):
+        names = sorted(OPERATORS.keys() - {"qwen3_next"})  # whose stock class never recomputes
+        for name, reentrant in itertools.product(names, (False, True)):
+            with self.subTest(name, reentrant=reentrant):
+                model = small_model(name, use_cache=False)
+                expected = training_step(nn.convert(model))
+                model.config.recompute_granularity = "full"
+                model.config.recompute_method, model.config.recompute_num_layers = "uniform", 1
+                model.config.recompute_use_reentrant = reentrant
+                with counted_calls() as calls:
+                    self.assert_same_step(training_step(model), expected)
+                self.assertEqual(calls["moe_experts"], 4 if "qwen" in name else 2)
 
     def test_the_example(self):
         done = run_python(str(Path(__file__).parents[2] / "examples/convert_model.py"))

@@ -5,6 +5,7 @@
 #include "common/binding/registered_operator.h"
 #ifdef PADDLE_OPS_WITH_GRAD_NODE
 #include "common/binding/grad_node.h"
+#include "common/binding/python_node.h"
 #endif
 
 namespace paddle_ops {
@@ -129,6 +130,7 @@ PYBIND11_MODULE(paddle_ops_binding, module) {
 #ifdef PADDLE_OPS_WITH_GRAD_NODE
   if (paddle_ops::grad_node_base_is_as_declared()) {
     module.def("call_with_grad_node", paddle_ops::call_with_grad_node);
+    module.def("record_python", paddle_ops::PythonNode::record);
   }
 #endif
   module.def("call_registered", paddle_ops::call_registered);

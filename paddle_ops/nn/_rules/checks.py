@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import paddle
@@ -26,16 +27,22 @@ def fuses_with_wide_weight(x: Tensor, weight: Tensor) -> bool:
 
 def stock_class(layer: Any) -> Any:
     """Return the layer's class before any `convert`."""
-    return layer.__dict__.get("_stock_class") or type(layer)
+    return getattr(layer, "__dict__", {}).get("_stock_class", type(layer))
 
 
-def is_plain(layer: Any, *kinds: type) -> bool:
-    """Tell whether it is of just one of these classes, with no hook or forward of its own."""
-    own = layer.__dict__
-    hooked = own["_forward_pre_hooks"] or own["_forward_post_hooks"] or "forward" in own
-    return not hooked and stock_class(layer) in kinds
+def is_plain(layer: Any, kind: type) -> bool:
+    """Tell whether it is of just this class, with no hook or forward of its own."""
+    return are_plain([layer], kind)
+
+
+def are_plain(layers: Sequence[Any], kind: type) -> bool:
+    """The same for many layers."""
+    return all(type(one) is kind or stock_class(one) is kind for one in layers) and not any(
+        one._forward_pre_hooks or one._forward_post_hooks or "forward" in one.__dict__
+        for one in layers
+    )
 
 
 def is_silu(layer: Any) -> bool:
     """Tell whether calling it computes SiLU and does nothing else."""
-    return isinstance(layer, paddle.nn.Layer) and is_plain(layer, paddle.nn.Silu)
+    return is_plain(layer, paddle.nn.Silu)

@@ -16,9 +16,9 @@ from paddle import Tensor
 from ... import compat, functional
 from ..._extension.versions import auto_cast_dtype, dtype_name
 from ..delta_net import HeadSizes
-from .checks import fuses, fuses_with_wide_weight, is_plain, is_silu, stock_class
+from .checks import are_plain, fuses, fuses_with_wide_weight, is_plain, is_silu, stock_class
 from .rule import Rule, fingerprint, left
-from .stacking import can_stack, stacked
+from .stacking import ExpertWeights
 
 _MLP_FORWARD = "439e33a2f545"
 
@@ -84,33 +84,35 @@ def _activation_obstacle(layer: Any) -> str | None:
 # Routers and experts
 
 
-def _projections(expert: Any) -> list[Any]:
-    first = [expert.gate_up_proj_name] if expert.fuse_up_gate else ["gate_proj", "up_proj"]
-    return [getattr(expert, name) for name in (*first, "down_proj")]
+def _expert_weights(block: Any) -> list[ExpertWeights] | str:
+    """Return each projection's weights through a list of experts, or why they cannot be fused.
 
-
-def _expert_weights(block: Any) -> list[tuple[Tensor, ...]] | str:
-    """Return each projection's weights through a list of experts, or why they cannot be fused."""
-    if getattr(block, "sequence_parallel", False):
+    It runs on each call, for hundreds of experts, so it avoids `Layer.__getattr__`, which is slow.
+    """
+    if vars(block).get("sequence_parallel"):
         return "it is sequence parallel"
     if block.fd_fallback:  # the stacked experts have a rule of their own
         return []
-    kind, weights = stock_class(block.experts[0]), []
-    if fingerprint(kind.forward) != _MLP_FORWARD:
+    experts = list(block.experts)
+    first, kind = experts[0], stock_class(experts[0])
+    if fingerprint(getattr(kind, "forward", None)) != _MLP_FORWARD:
         return "its experts' forward is not the code that the rule was written for"
-    for expert in block.experts:
-        if not is_plain(expert, kind) or _activation_obstacle(expert):
-            return "an expert has a hook, or is not a SwiGLU MLP"
-        projections = _projections(expert)
-        if not all(is_plain(one, paddle.nn.Linear) and one.bias is None for one in projections):
+    if not are_plain(experts, kind) or not are_plain(
+        [one._sub_layers.get("act_fn") for one in experts if not one.fuse_swiglu], paddle.nn.Silu
+    ):
+        return "an expert has a hook, or is not a SwiGLU MLP"
+    names = [first.gate_up_proj_name] if first.fuse_up_gate else ["gate_proj", "up_proj"]
+    found = []
+    for name in (*names, "down_proj"):
+        projections = [one._sub_layers.get(name) for one in experts]
+        if not are_plain(projections, paddle.nn.Linear) or not all(
+            one.bias is None for one in projections
+        ):
             return "an expert's projection has an adapter, a hook or a bias, or is tensor parallel"
-        weights.append([projection.weight for projection in projections])
-    columns = list(zip(*weights))
-    return (
-        columns
-        if all(map(can_stack, columns))
-        else "its experts' weights cannot be put side by side"
-    )
+        found.append(ExpertWeights([one._parameters.get("weight") for one in projections]))
+        if not found[-1].can_stack():
+            return "its experts' weights cannot be put side by side"
+    return found
 
 
 def _experts_obstacle(block: Any) -> str | None:
@@ -129,14 +131,14 @@ def _takes(x: Tensor, weight: Tensor) -> bool:
 def _routed_experts(block: Any, x: Tensor) -> Any:
     """Return a function of x `[T, H]`, ids and weights; or None, where the stock block must run."""
     columns = _expert_weights(block) if paddle.in_dynamic_mode() else "graphs cannot share memory"
-    if isinstance(columns, str) or (columns and not _takes(x, columns[0][0])):
+    if isinstance(columns, str) or (columns and not _takes(x, columns[0].parameters[0])):
         return None
     if block.fd_fallback:
         # The stock ones take int64 ids.
         return lambda x, ids, weights: block.experts(
             x, ids.astype("int64"), weights.astype(x.dtype)
         )
-    first, *up, down = map(stacked, columns)
+    first, *up, down = (weights.stacked() for weights in columns)
     return lambda x, ids, weights: _experts(x, first, down, ids, weights, *up)
 
 
