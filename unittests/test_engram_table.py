@@ -7,15 +7,17 @@ from unittest import mock
 import numpy as np
 import paddle
 from paddle.distributed.fleet.utils import recompute
+from paddle.nn.utils import clip_grad_norm_
 
 from paddle_ops import nn
 from paddle_ops._check.compare import Tolerance
 from paddle_ops._check.tensors import to_numpy
+from paddle_ops._extension.versions import PADDLE_MAJOR
 from paddle_ops.functional import engram_lookup
 from paddle_ops.nn import _host_table, _table_rows
 
 from .modes import skipping_missing_kernels
-from .support import OperatorTest, captured_graph, needs_gpu
+from .support import OperatorTest, captured_graph, default_place, needs_gpu
 
 LAYER = Tolerance(between_steps=8)
 
@@ -57,6 +59,38 @@ class Sparse(OperatorTest):
 
         self.assert_trains_like_dense(step)
         self.assert_trains_like_dense(step, grad_clip=paddle.nn.ClipGradByGlobalNorm(0.1))
+
+    def test_the_clips_of_paddle_nn_utils(self):
+        clips = [
+            lambda parameters: paddle.nn.utils.clip_grad_norm_(parameters, 0.01),
+            lambda parameters: paddle.nn.utils.clip_grad_value_(parameters, 1e-3),
+        ]
+        if PADDLE_MAJOR >= 3:  # imported before any table was made
+            clips.append(lambda parameters: clip_grad_norm_(parameters, 0.01))
+        for clip in clips:
+
+            def step(layer, optimizer, seed, clip=clip):
+                layer(*inputs(seed)).square().mean().backward()
+                clip(layer.parameters())
+                optimizer.step()
+
+            with skipping_missing_kernels():
+                self.assert_trains_like_dense(step)
+
+    def test_other_parameters_keep_their_gradients(self):
+        with default_place("cpu"):
+            weight = small_layer(sparse=True).key.weight
+            weight.sum().backward()
+            weight.grad_ = 2 * weight.grad_
+        self.assertEqual(set(weight.grad.numpy().ravel()), {2})
+
+    def test_a_batch_of_no_tokens_changes_no_row(self):
+        for _ in self.each_place():
+            layer = small_layer(sparse=True)
+            before, y = layer.table.numpy(), layer(*inputs(shape=(2, 0)))
+            y.backward(y.detach())
+            paddle.optimizer.SGD(1.0, [layer.table]).step()
+            np.testing.assert_array_equal(layer.table.numpy(), before)
 
     def test_grad_scaler_unscales_it_and_skips_an_overflow(self):
         def step(layer, optimizer, seed):
@@ -159,6 +193,14 @@ class OnTheHost(OperatorTest):
             layer.table_to_host()
             layer.prefetch(inputs(*prefetched)[1])
             self.assert_same_bits(layer(*inputs()), expected)
+
+    def test_scales_that_change_after_a_prefetch_are_used(self):
+        for _ in self.each_place():
+            layer, (hidden, tokens) = small_layer(), inputs()
+            layer.table_to_host(quantize=True)
+            layer.prefetch(tokens)
+            layer.table_scales.set_value(2 * layer.table_scales.numpy())
+            np.testing.assert_array_equal(*(to_numpy(layer(hidden, tokens)) for _ in range(2)))
 
     def test_too_little_memory_leaves_the_layer_as_it_was(self):
         layer = small_layer()

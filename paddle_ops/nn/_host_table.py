@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import math
 import os
@@ -64,7 +65,7 @@ class HostTable:
         options = self._options(layer)
         if (
             prefetched is None
-            or prefetched[2] != self.table.writes
+            or prefetched[2] != self._writes()
             or prefetched[0].shape != rows.shape
             or dtype_name(prefetched[1].dtype) != options["dtype"]
         ):
@@ -74,21 +75,14 @@ class HostTable:
 
     def prefetch(self, layer: Any, rows: Tensor) -> None:
         """Start the lookup beside the current stream's work."""
-        if not rows.place.is_gpu_place():
-            self._prefetched = (
-                rows,
-                engram_lookup(rows=rows, **self._options(layer)),
-                self.table.writes,
-            )
-            return
-        self._stream = self._stream or paddle.device.Stream(priority=1)
-        self._stream.wait_stream(paddle.device.current_stream())
-        with paddle.device.stream_guard(self._stream):
-            self._prefetched = (
-                rows,
-                engram_lookup(rows=rows, **self._options(layer)),
-                self.table.writes,
-            )
+        beside: Any = contextlib.nullcontext()
+        if rows.place.is_gpu_place():
+            self._stream = self._stream or paddle.device.Stream(priority=1)
+            self._stream.wait_stream(paddle.device.current_stream())
+            beside = paddle.device.stream_guard(self._stream)
+        with beside:
+            values = engram_lookup(rows=rows, **self._options(layer))
+        self._prefetched = rows, values, self._writes()
 
     def save(self, layer: Any, path: str | os.PathLike[str]) -> None:
         """Write the table to a file, which takes the path once it is whole."""
@@ -112,6 +106,9 @@ class HostTable:
     def __del__(self) -> None:
         if hasattr(self, "table"):
             _wait_for_readers()
+
+    def _writes(self) -> int:
+        return self.table.writes + (0 if self.scales is None else self.scales.writes)
 
     def _options(self, layer: Any) -> dict[str, Any]:
         dtype = dtype_name(getattr(layer.value, "weight", layer.conv_w).dtype)

@@ -1,19 +1,21 @@
 """Fits the rest of Paddle to the sparse gradient of an Engram table.
 
-Left alone, most optimizers and `GradScaler` abort the process on one, and `DataParallel` expects
-one only of an `Embedding`. So three of Paddle's methods are wrapped, when the first sparse table is
-made. For other parameters they do what they did.
+Left alone, most optimizers and `GradScaler` abort the process on one, `paddle.nn.utils`' clips
+misread it, and `DataParallel` expects one only of an `Embedding`. So some of Paddle's functions are
+wrapped, when the first sparse table is made. For other parameters they do what they did.
 """
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import paddle
 from paddle import Tensor, optimizer
 from paddle.amp.grad_scaler import AmpScaler
+from paddle.base.framework import EagerParamBase
 
 _ABLE = (optimizer.SGD, optimizer.Adam, optimizer.Momentum, optimizer.Adagrad, optimizer.RMSProp)
 
@@ -32,6 +34,13 @@ def _wrap_paddle() -> None:
         (paddle.DataParallel, "init_reducer", _init_reducer),
     ):
         setattr(owner, name, functools.partialmethod(wrapper, getattr(owner, name)))
+    for name in ("clip_grad_norm_", "clip_grad_value_"):
+        setattr(paddle.nn.utils, name, functools.partial(_clip, getattr(paddle.nn.utils, name)))
+    # Paddle 3's clip_grad_norm_ reads this, also where it was imported by name before now.
+    EagerParamBase.grad_ = property(
+        lambda p: _merged_values(p) if _has_sparse_gradient(p) else Tensor.grad_.__get__(p),
+        Tensor.grad_.__set__,
+    )
 
 
 def _has_sparse_gradient(parameter: Any) -> bool:
@@ -39,6 +48,24 @@ def _has_sparse_gradient(parameter: Any) -> bool:
         return False
     gradient = parameter._grad_ivar()
     return gradient is not None and gradient.is_selected_rows()
+
+
+def _merged_values(table: Any) -> Tensor:
+    """Add up the gradient's repeated rows, and return the memory of all its rows."""
+    table._set_grad_ivar(paddle.nn.clip.merge_selected_rows(table._grad_ivar()))
+    return table._grad_ivar()._get_tensor_from_selected_rows()
+
+
+def _clip(stock: Callable[..., Any], parameters: Any, *arguments: Any, **options: Any) -> Any:
+    parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    dense = [p for p in parameters if not _has_sparse_gradient(p)]
+    rows = [_merged_values(p) for p in parameters if _has_sparse_gradient(p)]
+    stand_ins = [SimpleNamespace(grad=values, grad_=values) for values in rows]
+    result = stock([*dense, *stand_ins], *arguments, **options)
+    for values, stand_in in zip(rows, stand_ins):
+        if stand_in.grad is not values:  # Paddle 2.6 assigns a new tensor
+            values.copy_(stand_in.grad, False)
+    return result
 
 
 def _groups_of(owner: Any) -> Iterator[dict[str, Any]]:
