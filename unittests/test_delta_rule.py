@@ -173,6 +173,24 @@ class Layer(OperatorTest):
             self.assert_close(paddle.concat(steps, 1), to_numpy(layer(x)), LAYER)
             self.assertFalse(to_numpy(pool.state)[::2].any())
 
+    def test_no_tokens_leave_the_cache(self):
+        for layer, x in self.each_layer():
+            cache = layer(x, return_cache=True)[1]
+            y, after = layer(paddle.zeros([2, 0, 16]), cache=cache, return_cache=True)
+            self.assertEqual([y.shape, layer.step(y, after).shape], [[2, 0, 16]] * 2)
+            for actual, expected in zip(after, cache):
+                np.testing.assert_array_equal(to_numpy(actual), to_numpy(expected))
+            y, fresh = layer(paddle.zeros([0, 3, 16]), return_cache=True)
+            self.assertEqual([y.shape, fresh.state.shape], [[0, 3, 16], [0, 4, 8, 12]])
+
+    def test_a_refused_step_writes_nothing(self):
+        for layer, x in self.each_layer():
+            cache = layer.new_cache(2)
+            for state in (layer.new_cache(3).state, cache.state.astype("float64")):
+                with self.assert_refuses(ValueError, "cache.state must be float32 [2, 4, 8, 12]"):
+                    layer.step(x, cache._replace(state=state))
+            self.assertFalse(to_numpy(cache.conv_state).any())
+
     def test_refusals(self):
         with self.assert_refuses(ValueError, "num_value_heads"):
             nn.GatedDeltaNet(16, 3, 4)

@@ -9,6 +9,7 @@ import paddle
 from paddle import Tensor
 from paddle.nn.initializer import Assign, Constant
 
+from .._extension.versions import dtype_name
 from ..functional.causal_conv import causal_conv1d_varlen
 from ..functional.delta_rule import chunk_gated_delta_rule, gated_delta_rule_update
 from ..functional.row_norm import gated_rms_norm
@@ -20,6 +21,10 @@ class GatedDeltaNetCache(NamedTuple):
 
     conv_state: Tensor  # [N, channels, kernel_size - 1]
     state: Tensor  # [N, HV, K, V]
+
+
+def _copy_of(cache: Any) -> GatedDeltaNetCache:
+    return GatedDeltaNetCache(*(state.clone() for state in cache))
 
 
 class HeadSizes:
@@ -122,6 +127,12 @@ class GatedDeltaNet(paddle.nn.Layer):
         The tokens continue those of `cache`, which is left alone. With `cu_seqlens`, B is 1 and the
         sequences are packed.
         """
+        self._check(x)
+        if paddle.in_dynamic_mode() and 0 in x.shape:  # which Paddle's reshape gets wrong
+            if return_cache and cache is None:
+                count = x.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
+                cache = self.new_cache(count, x.dtype)
+            return (x.clone(), _copy_of(cache)) if return_cache else x.clone()
         mixed, z, b, a = self._project(x)
         conv_state, state = (None, None) if cache is None else cache
         if cu_seqlens is None:
@@ -150,7 +161,11 @@ class GatedDeltaNet(paddle.nn.Layer):
             raise ValueError(
                 f"GatedDeltaNet: state_indices must have shape [B], but has {state_indices.shape}"
             )
+        self._check(x)
+        self._check_state(cache)
         with paddle.no_grad():
+            if paddle.in_dynamic_mode() and 0 in x.shape:
+                return x.clone()
             mixed, z, b, a = self._project(x)
             mixed = self.conv1d.step(mixed, cache.conv_state, None, state_indices)
             q, k, v, g, beta = self._sizes.rule_inputs(mixed, b, a, self.A_log, self.dt_bias)
@@ -162,16 +177,32 @@ class GatedDeltaNet(paddle.nn.Layer):
     def new_cache(self, size: int, dtype: Any = None) -> GatedDeltaNetCache:
         """Return the cache of so many sequences before their first token. dtype is x's."""
         conv_state = self.conv1d.new_state(size, dtype)
-        wide = "float64" if conv_state.dtype == paddle.float64 else "float32"
-        shape = [size, self._sizes.value_heads, self._sizes.key_dim, self._sizes.value_dim]
-        return GatedDeltaNetCache(conv_state, paddle.zeros(shape, wide))
+        return GatedDeltaNetCache(conv_state, paddle.zeros(*self._state_for(conv_state)))
 
-    def _project(self, x: Tensor) -> tuple[Tensor, ...]:
+    def _state_for(self, conv_state: Tensor) -> tuple[list[int], str]:
+        """Return the shape and dtype of the rule's state that goes with the convolution's."""
+        sizes = self._sizes
+        shape = [conv_state.shape[0], sizes.value_heads, sizes.key_dim, sizes.value_dim]
+        return shape, "float64" if dtype_name(conv_state.dtype) == "float64" else "float32"
+
+    def _check_state(self, cache: GatedDeltaNetCache) -> None:
+        """The rule would refuse it only after the convolution has written its own."""
+        expected = self._state_for(cache.conv_state)
+        given = list(cache.state.shape), dtype_name(cache.state.dtype)
+        if paddle.in_dynamic_mode() and given != expected:
+            raise ValueError(
+                f"GatedDeltaNet: cache.state must be {expected[1]} {expected[0]}, but is "
+                f"{given[1]} {given[0]}"
+            )
+
+    def _check(self, x: Tensor) -> None:
         hidden_size = self.out_proj.weight.shape[1]
         if x.ndim != 3 or x.shape[2] != hidden_size:
             raise ValueError(
                 f"GatedDeltaNet: x must have shape [B, T, {hidden_size}], but has {x.shape}"
             )
+
+    def _project(self, x: Tensor) -> tuple[Tensor, ...]:
         return self._sizes.split_projections(self.in_proj_qkvz(x), self.in_proj_ba(x))
 
     def extra_repr(self) -> str:
