@@ -8,8 +8,7 @@ from __future__ import annotations
 import json
 import statistics
 import time
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import paddle
@@ -20,51 +19,54 @@ from .figures import RESULTS
 from .machine import describe_machine
 from .small_models import MODELS, VOCABULARY, small_model
 
-TOKENS, ROUNDS = (2, 256), 7
-SIZES = {"hidden_size": 128, "intermediate_size": 384, "moe_intermediate_size": 64}
+ROUNDS = 21
+# A model's width, and the shape of its batch.
+SIZES = {64: (2, 32), 128: (2, 256)}
+TABLE_ROWS = (10**6, 10**7)
 EXPERTS = {"num_experts": 64, "n_routed_experts": 64, "num_experts_per_tok": 8}
 
 
-def _step_ms(parameters: list[Any], loss: Callable[[], Any]) -> float:
-    optimizer, times = paddle.optimizer.SGD(1e-4, parameters), []
+def _step_ms(models: Sequence[Any], loss: Callable[[Any], Any]) -> list[float]:
+    """The models take turns, so that a busy moment of the machine falls on all alike."""
+    optimizers = [paddle.optimizer.SGD(1e-4, model.parameters()) for model in models]
+    times: list[list[float]] = [[] for _ in models]
     for _ in range(1 + ROUNDS):
-        started = time.perf_counter()
-        loss().backward()
-        optimizer.step()
-        optimizer.clear_grad(set_to_zero=False)
-        times.append(1000 * (time.perf_counter() - started))
-    return round(statistics.median(times[1:]), 2)
+        for model, optimizer, own in zip(models, optimizers, times):
+            started = time.perf_counter()
+            loss(model).backward()
+            optimizer.step()
+            optimizer.clear_grad(set_to_zero=False)
+            own.append(1000 * (time.perf_counter() - started))
+    return [round(statistics.median(own[1:]), 2) for own in times]
 
 
-def converted(name: str) -> list[float]:
+def converted(name: str, width: int) -> list[float]:
     """Return a step's milliseconds before and after `convert`."""
-    known = {key: size for key, size in EXPERTS.items() if key in MODELS[name][2]}
-    model, tokens = small_model(name, **SIZES, **known), paddle.randint(3, VOCABULARY, TOKENS)
-
-    def loss() -> Any:
-        return model(input_ids=tokens, labels=tokens, return_dict=True).loss
-
-    before = _step_ms(model.parameters(), loss)
-    return [before, _step_ms(nn.convert(model, verbose=False).parameters(), loss)]
-
-
-def sparse_table(rows: int) -> list[float]:
-    """Return the milliseconds of an Engram layer's step, dense and sparse."""
-    hidden, tokens = paddle.randn([*TOKENS, 128]), paddle.randint(0, 50000, TOKENS)
-    layers = (nn.Engram(128, 256, rows // 16, sparse=sparse) for sparse in (False, True))
-    return [_step_ms(one.parameters(), partial(_sum_of, one, hidden, tokens)) for one in layers]
+    sizes = {key: size for key, size in EXPERTS.items() if key in MODELS[name][2]}
+    sizes |= {"intermediate_size": 3 * width, "moe_intermediate_size": width // 2}
+    stock, fused = (small_model(name, hidden_size=width, **sizes) for _ in range(2))
+    tokens = paddle.randint(3, VOCABULARY, SIZES[width])
+    return _step_ms(
+        [stock, nn.convert(fused, verbose=False)],
+        lambda model: model(input_ids=tokens, labels=tokens, return_dict=True).loss,
+    )
 
 
-def _sum_of(layer: Any, *inputs: Any) -> Any:
-    return layer(*inputs).sum()
+def table_steps(sparse: bool) -> list[float]:
+    """Return the milliseconds of an Engram layer's step, for each size of table."""
+    hidden, tokens = paddle.randn([2, 256, 128]), paddle.randint(0, 50000, [2, 256])
+    layers = [nn.Engram(128, 256, rows // 16, sparse=sparse) for rows in TABLE_ROWS]
+    return _step_ms(layers, lambda layer: layer(hidden, tokens).sum())
 
 
 if __name__ == "__main__":
     paddle.set_device("cpu")
+    tables = zip(TABLE_ROWS, table_steps(sparse=False), table_steps(sparse=True))
     record = {
         "run": describe_machine("cpu"),
-        "models": {MODELS[name][0]: converted(name) for name in MODELS},
-        "tables": {f"{rows:,}": sparse_table(rows) for rows in (10**6, 10**7)},
+        "sizes": [f"width {width}, {b} × {t} tokens" for width, (b, t) in SIZES.items()],
+        "models": {MODELS[name][0]: [converted(name, width) for width in SIZES] for name in MODELS},
+        "tables": {f"{rows:,}": times for rows, *times in tables},
     }
     print(record)
     (RESULTS / "models-cpu.json").write_text(json.dumps(record) + "\n")

@@ -119,16 +119,18 @@ def _step_tables() -> dict[str, str]:
         for name in ("models-cpu.json", "prefetch-gpu.json")
     )
 
-    def gains(times: dict[str, list[float]]) -> list[list[str]]:
-        return [
-            [name, f"{old:.1f}", f"{new:.1f}", f"{old / new:.1f}×"]
-            for name, (old, new) in times.items()
-        ]
-
-    step = f"a small model's training step, {cpu['run']['device']}"
+    sparse = [
+        [rows, f"{old:.1f}", f"{new:.1f}", f"{old / new:.1f}×"]
+        for rows, (old, new) in cpu["tables"].items()
+    ]
+    step = f"a training step in ms, {cpu['run']['device']}"
+    models = [
+        [name, *(f"{old:.1f} → {new:.1f}, {old / new:.1f}×" for old, new in times)]
+        for name, times in cpu["models"].items()
+    ]
     return {
-        "models": _table([step, "stock, ms", "converted, ms", "gain"], gains(cpu["models"])),
-        "sparse": _table(["rows", "dense, ms", "sparse, ms", "gain"], gains(cpu["tables"])),
+        "models": _table([step, *cpu["sizes"]], models),
+        "sparse": _table(["rows", "dense, ms", "sparse, ms", "gain"], sparse),
         "prefetch": _table(
             [f"the table, {gpu['run']['device']}", "ms"],
             ([name, f"{us / 1000:.2f}"] for name, us in gpu["us"].items()),
@@ -154,7 +156,7 @@ def tables() -> dict[str, str]:
     memory_bound = set(FAMILIES) - {*BLOCKS, "grouped_gemm"}
     for name, families in (("memory-bound", memory_bound), ("gemm", {"grouped_gemm"})):
         own = [figure for figure in headline if figure.family in families]
-        mean = statistics.geometric_mean(figure.ratio for figure in own)
+        mean = statistics.geometric_mean(figure.ratio for figure in own if figure.best_peer)
         made[name] = f"{_gpu_table(own)}\n\nGeometric mean against the best peer: {mean:.2f}×."
     for family in FAMILIES:
         made[family] = _gpu_table([f for f in gpu if f.family == family and f not in headline])

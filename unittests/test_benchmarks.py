@@ -77,6 +77,7 @@ class Report(unittest.TestCase):
     def test_the_docs_show_the_committed_results(self):
         self.assertEqual(sorted(report.FAMILIES), sorted(FAMILIES))
         tables = report.tables()
+        self.assertNotRegex("".join(tables.values()), r"\bnan\b")  # of a case with no peer
         for name in report.PAGES:
             page = (report.PROJECT / name).read_text("utf-8")
             self.assertTrue(report.filled(page, tables) == page, f"{name}: run benchmarks.report")
