@@ -24,7 +24,7 @@ class GatedDeltaNetCache(NamedTuple):
 
 
 def _copy_of(cache: Any) -> GatedDeltaNetCache:
-    return GatedDeltaNetCache(*(state.clone() for state in cache))
+    return GatedDeltaNetCache(*(state if 0 in state.shape else state.clone() for state in cache))
 
 
 class HeadSizes:
@@ -132,7 +132,7 @@ class GatedDeltaNet(paddle.nn.Layer):
             if return_cache and cache is None:
                 count = x.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
                 cache = self.new_cache(count, x.dtype)
-            return (x.clone(), _copy_of(cache)) if return_cache else x.clone()
+            return (x, _copy_of(cache)) if return_cache else x
         mixed, z, b, a = self._project(x)
         conv_state, state = (None, None) if cache is None else cache
         if cu_seqlens is None:
@@ -165,7 +165,7 @@ class GatedDeltaNet(paddle.nn.Layer):
         self._check_state(cache)
         with paddle.no_grad():
             if paddle.in_dynamic_mode() and 0 in x.shape:
-                return x.clone()
+                return x.detach()
             mixed, z, b, a = self._project(x)
             mixed = self.conv1d.step(mixed, cache.conv_state, None, state_indices)
             q, k, v, g, beta = self._sizes.rule_inputs(mixed, b, a, self.A_log, self.dt_bias)

@@ -351,6 +351,21 @@ class Layers(Comparison):
                     share = 2**-6 if mode == "auto_cast" else 2e-5
                     self.assert_near(*(t.astype("float32").numpy() for t in pair), share=share)
 
+    def test_whole_blocks_are_exported_with_any_batch_and_length(self):
+        x = paddle.randn([2, 5, 64])
+        for name, kind in (
+            ("qwen3_next", "Qwen3NextGatedDeltaNet"),
+            ("deepseek_v3", "DeepseekV3MoE"),
+            ("glm4_moe", "Glm4MoeMoE"),
+        ):
+            with self.subTest(kind), tempfile.TemporaryDirectory() as folder:
+                layer = first(small_model(name, fd_fallback=True), kind)
+                expected, spec = layer(x).numpy(), paddle.static.InputSpec([None, None, 64])
+                with counted_calls() as calls:
+                    paddle.jit.save(nn.convert(layer), f"{folder}/layer", input_spec=[spec])
+                self.assertTrue(calls["gated_rms_norm"] or calls["moe_experts"])
+                self.assert_near(paddle.jit.load(f"{folder}/layer")(x).numpy(), expected)
+
     def test_another_activation_is_left(self):
         with self.assertWarnsRegex(UserWarning, r"\(MLP\).*not SiLU; so too 1 more"):
             model = nn.convert(small_model("llama", hidden_act="gelu"))

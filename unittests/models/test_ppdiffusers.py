@@ -1,5 +1,6 @@
 """Converted ppdiffusers blocks compute what the stock ones do."""
 
+import tempfile
 import unittest
 from unittest import mock
 
@@ -48,6 +49,18 @@ class Blocks(unittest.TestCase):
         block = resnet.ResnetBlock2D(in_channels=8, out_channels=16, temb_channels=6, groups=4)
         inputs = paddle.randn([2, 8, 5, 5]), paddle.randn([2, 6])
         self.assert_converts(block, (_like_stock, "group_norm"), *inputs)
+
+    def test_an_exported_norm_takes_any_batch_and_a_shared_condition(self):
+        block, x = normalization.AdaLayerNormContinuous(16, 16), paddle.randn([3, 5, 16])
+        conditions = paddle.randn([3, 16]), paddle.randn([1, 16])
+        expected = [block(x, condition).numpy() for condition in conditions]
+        specs = [paddle.static.InputSpec(shape) for shape in ([None, None, 16], [None, 16])]
+        with tempfile.TemporaryDirectory() as folder:
+            paddle.jit.save(nn.convert(block), f"{folder}/block", input_spec=specs)
+            loaded = paddle.jit.load(f"{folder}/block")
+        self.assertIn("paddle_ops", str(loaded.program()))
+        for condition, stock in zip(conditions, expected):
+            np.testing.assert_allclose(loaded(x, condition).numpy(), stock, atol=2e-5)
 
     def test_another_norm_is_left(self):
         with self.assertWarnsRegex(UserWarning, "is not a LayerNorm"):

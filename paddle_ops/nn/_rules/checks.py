@@ -25,6 +25,14 @@ def fuses_with_wide_weight(x: Tensor, weight: Tensor) -> bool:
     return fuses(x) if is_wide else fuses(x, weight)
 
 
+def may_be_equal(first: Sequence[Any], second: Sequence[Any]) -> bool:
+    """Compare shapes. In a graph, a size that is not known yet may equal any."""
+    return len(first) == len(second) and all(
+        not (isinstance(a, int) and isinstance(b, int)) or min(a, b) < 0 or a == b
+        for a, b in zip(first, second)
+    )
+
+
 def stock_class(layer: Any) -> Any:
     """Return the layer's class before any `convert`."""
     return getattr(layer, "__dict__", {}).get("_stock_class", type(layer))

@@ -16,7 +16,15 @@ from paddle import Tensor
 from ... import compat, functional
 from ..._extension.versions import auto_cast_dtype, dtype_name
 from ..delta_net import HeadSizes
-from .checks import are_plain, fuses, fuses_with_wide_weight, is_plain, is_silu, stock_class
+from .checks import (
+    are_plain,
+    fuses,
+    fuses_with_wide_weight,
+    is_plain,
+    is_silu,
+    may_be_equal,
+    stock_class,
+)
 from .rule import Rule, fingerprint, left
 from .stacking import ExpertWeights
 
@@ -38,8 +46,10 @@ def _offset_rms_norm(self: Any, x: Tensor) -> Tensor:
 
 
 def _gated_rms_norm(self: Any, hidden_states: Tensor, gate: Tensor | None = None) -> Tensor:
-    like_x = gate is not None and gate.shape == hidden_states.shape and fuses(gate, hidden_states)
-    if not (like_x and fuses_with_wide_weight(hidden_states, self.weight)):
+    like_x = gate is not None and may_be_equal(gate.shape, hidden_states.shape)
+    if not (
+        like_x and fuses(gate, hidden_states) and fuses_with_wide_weight(hidden_states, self.weight)
+    ):
         return self._stock_class.forward(self, hidden_states, gate)
     return functional.gated_rms_norm(hidden_states, gate, self.weight, self.variance_epsilon)
 
@@ -130,7 +140,8 @@ def _takes(x: Tensor, weight: Tensor) -> bool:
 
 def _routed_experts(block: Any, x: Tensor) -> Any:
     """Return a function of x `[T, H]`, ids and weights; or None, where the stock block must run."""
-    columns = _expert_weights(block) if paddle.in_dynamic_mode() else "graphs cannot share memory"
+    may_fuse = paddle.in_dynamic_mode() or block.fd_fallback
+    columns = _expert_weights(block) if may_fuse else "a graph's parameters cannot share memory"
     if isinstance(columns, str) or (columns and not _takes(x, columns[0].parameters[0])):
         return None
     if block.fd_fallback:

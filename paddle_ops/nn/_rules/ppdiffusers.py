@@ -10,15 +10,18 @@ from paddle import Tensor
 
 from ... import functional
 from .. import _like_stock
-from .checks import fuses, is_plain, is_silu
+from .checks import fuses, is_plain, is_silu, may_be_equal
 from .rule import Rule
 
 
 def _modulated(norm: Any, x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
     """Return norm(x) · (1 + scale) + shift, for x `[B, T, D]`."""
-    fits = x.ndim == 3 and scale.ndim == 3 and list(scale.shape) == [x.shape[0], 1, x.shape[2]]
+    fits = x.ndim == 3 and may_be_equal(scale.shape, [x.shape[0], 1, x.shape[2]])
     if _norm_obstacle(norm) or not (fits and fuses(x, scale, shift, *norm.parameters())):
         return norm(x) * (1 + scale) + shift
+    if not paddle.in_dynamic_mode():  # the batch may turn out to share one condition
+        scale = scale.expand([x.shape[0], 1, x.shape[2]])
+        shift = shift.expand([x.shape[0], 1, x.shape[2]])
     if norm.bias is not None:
         shift = shift + norm.bias * (1 + scale)
     if norm.weight is not None:
