@@ -101,7 +101,7 @@ class Rules(OperatorTest):
     def test_copies_stay_converted_and_can_be_reverted(self):
         layer = nn.convert(Inheriting())
         copies = [copy.deepcopy(layer)]
-        if not paddle.__version__.startswith("2."):  # which cannot pickle parameters
+        if tuple(map(int, paddle.__version__.split(".")[:2])) >= (3, 3):  # or no parameter pickles
             copies.append(pickle.loads(pickle.dumps(layer)))
         for other in copies:
             self.assertIs(type(other), type(layer))

@@ -196,13 +196,15 @@ class MoE(paddle.nn.Layer):
         destinations = paddle.to_tensor(owners, place=x.place)
         rows, _, positions = moe_dispatch(x, destinations, group.nranks)
         # Ids are small enough for floats to hold exactly.
-        routing = paddle.concat([weights, ids.astype(weights.dtype)], 1)
-        routing = moe_dispatch(routing, destinations, group.nranks)[0]
+        routing = (
+            moe_dispatch(own, destinations, group.nranks)[0]
+            for own in (weights, ids.astype(weights.dtype))
+        )
 
         exchange, sent = Exchange("MoE", counts, group, x.place), int(counts.sum())
-        rows, routing = exchange.send(rows[:sent], routing[:sent])
-        own_ids = routing[:, self.k :].detach().astype("int32") - group.rank * share
-        answers = exchange.answer(self._run_experts(rows, own_ids, routing[:, : self.k]))
+        rows, weights, ids = exchange.send(*(own[:sent] for own in (rows, *routing)))
+        own_ids = ids.astype("int32") - group.rank * share
+        answers = exchange.answer(self._run_experts(rows, own_ids, weights))
         return moe_combine(answers, positions, paddle.ones(positions.shape, answers.dtype))
 
     def extra_repr(self) -> str:
