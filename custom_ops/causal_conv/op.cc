@@ -156,17 +156,6 @@ void declare(Call& call) {
   }
 }
 
-void check_bounds_on_cpu(const ConvArgs& args) {
-  for (int64_t i = 0, previous = 0; i <= args.sequences; ++i) {
-    const int64_t bound = args.cu_seqlens.index_at(i);
-    if (bound < previous || bound > (i == 0 ? 0 : args.length)) {
-      fail<ValueError>("cu_seqlens must start at 0 and rise to at most the ", args.length,
-                       " tokens of x, but element ", i, " is ", bound);
-    }
-    previous = bound;
-  }
-}
-
 // The kernels want the same axis contiguous in x and dy as in the result.
 Signal tokens_of(Call& call, const Problem& problem, const Operand& tensor) {
   const bool ready = problem.middle_contiguous || tensor.dim(-1) == 1 || tensor.stride(-1) == 1;
@@ -207,7 +196,8 @@ void forward(Call& call) {
   const Problem problem(call);
   const Operand& states_out = call["final_states_out"];
   ConvArgs args = describe(call, problem);
-  if (args.cu_seqlens && !call.on_gpu()) check_bounds_on_cpu(args);
+  if (args.cu_seqlens && !call.on_gpu())
+    expect_cu_seqlens(args.cu_seqlens, args.sequences, args.length, "x");
   args.y = problem.axes.signal(call["y"]);
   args.initial_states = kChannelFirst.signal(call["initial_states"]);
   args.final_states = kChannelFirst.signal(call["final_states"]);

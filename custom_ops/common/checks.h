@@ -76,4 +76,16 @@ inline void expect_at_least(const Call& call, const char* option, int64_t least)
   if (value < least) fail<ValueError>(option, " must be at least ", least, ", but is ", value);
 }
 
+// It reads the bounds, so they must be contiguous and on the CPU.
+inline void expect_cu_seqlens(Buffer bounds, int64_t sequences, int64_t tokens, const char* of) {
+  for (int64_t i = 0, previous = 0; i <= sequences; ++i) {
+    const int64_t bound = bounds.index_at(i);
+    if (bound < previous || bound > (i == 0 ? 0 : tokens)) {
+      fail<ValueError>("cu_seqlens must start at 0 and rise to at most the ", tokens, " tokens of ",
+                       of, ", but element ", i, " is ", bound);
+    }
+    previous = bound;
+  }
+}
+
 }  // namespace paddle_ops

@@ -106,14 +106,8 @@ DeltaRule describe_sequences(Call& call) {
   args.sequences = state_shape(call)[0];
   args.cu_seqlens = call.contiguous(call["cu_seqlens"]);
   args.initial_state = call.contiguous(call["initial_state"]);
-  if (!args.cu_seqlens || call.on_gpu()) return args;
-  for (int64_t i = 0, previous = 0; i <= args.sequences; ++i) {
-    const int64_t bound = args.cu_seqlens.index_at(i);
-    if (bound < previous || bound > (i == 0 ? 0 : args.tokens)) {
-      fail<ValueError>("cu_seqlens must start at 0 and rise to at most the ", args.tokens,
-                       " tokens of q, but element ", i, " is ", bound);
-    }
-    previous = bound;
+  if (args.cu_seqlens && !call.on_gpu()) {
+    expect_cu_seqlens(args.cu_seqlens, args.sequences, args.tokens, "q");
   }
   return args;
 }

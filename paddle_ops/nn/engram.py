@@ -18,6 +18,7 @@ from .._extension.versions import PADDLE_MAJOR, is_symbol
 from ..functional.engram import engram_decode, engram_gate_conv, layer_hash
 from ._engram_table import TrainedTable
 from ._host_table import HostTable
+from ._rules.checks import is_plain
 from .engram_cache import EngramCache, EngramPool
 
 # engram_decode reads the projections once for every 16 rows. Past this, matmul does better.
@@ -52,9 +53,7 @@ def _is_bare_product(layer: paddle.nn.Layer) -> bool:
     return (
         type(layer) is Linear
         and Linear.forward is _STOCK_LINEAR_FORWARD
-        and "forward" not in vars(layer)
-        and not layer._forward_pre_hooks
-        and not layer._forward_post_hooks
+        and is_plain(layer, Linear)
         and layer.bias is None
     )
 

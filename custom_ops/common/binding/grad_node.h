@@ -55,6 +55,29 @@ class SecondDerivativeNode final : public egr::GradNodeBase {
   std::string function_;
 };
 
+// One for each incoming slot, undefined where the result went unused.
+inline std::vector<Tensor> gradients_in(const egr::Slots& hooked) {
+  std::vector<Tensor> gradients(hooked.size());
+  for (size_t i = 0; i < gradients.size(); ++i) {
+    if (!hooked[i].empty() && has_value(hooked[i][0])) gradients[i] = hooked[i][0];
+  }
+  return gradients;
+}
+
+// What a node returns. The engine counts on one entry for each edge, be it undefined.
+template <typename HasEdge>
+egr::Slots outgoing_slots(egr::GradNodeBase& node, const egr::Slots& hooked,
+                          std::vector<Tensor> results, HasEdge has_edge) {
+  egr::Slots outgoing(results.size());
+  for (size_t i = 0; i < results.size(); ++i) {
+    if (has_edge(i)) outgoing[i].push_back(std::move(results[i]));
+  }
+#if PADDLE_OPS_PADDLE_MAJOR >= 3
+  if (node.HasNodePostHook()) return node.ApplyNodePostHooks(outgoing, hooked);
+#endif
+  return outgoing;
+}
+
 class GradNode final : public egr::GradNodeBase {
  public:
   // Takes a call whose forward has given these results, and returns them for Python.
@@ -95,14 +118,11 @@ class GradNode final : public egr::GradNodeBase {
     }
     const egr::Slots hooked = ApplyGradientHooks(incoming);
     std::vector<Tensor> inputs(op_.inputs.size()), outputs(op_.outputs.size());
-    std::vector<Tensor> gradients(outputs.size());
+    std::vector<Tensor> gradients = gradients_in(hooked);
     for (Saved& saved : saved_) {
       const bool is_input = saved.slot < inputs.size();
       (is_input ? inputs[saved.slot] : outputs[saved.slot - inputs.size()]) =
           saved.tensor.recover();
-    }
-    for (size_t i = 0; i < gradients.size(); ++i) {
-      if (!hooked[i].empty() && has_value(hooked[i][0])) gradients[i] = hooked[i][0];
     }
     std::vector<Tensor> sources;
     if (create_graph) sources = inputs + outputs + gradients;
@@ -113,16 +133,8 @@ class GradNode final : public egr::GradNodeBase {
           .backward(place_, outputs_, std::move(outputs), std::move(gradients));
     });
     if (create_graph) SecondDerivativeNode::record(arguments_.function, results, sources);
-
-    // The engine counts on one entry for each edge, be it undefined.
-    egr::Slots outgoing(results.size());
-    for (size_t i = 0; i < results.size(); ++i) {
-      if (arguments_.inputs[i].wants_gradient) outgoing[i].push_back(std::move(results[i]));
-    }
-#if PADDLE_OPS_PADDLE_MAJOR >= 3
-    if (HasNodePostHook()) return ApplyNodePostHooks(outgoing, hooked);
-#endif
-    return outgoing;
+    return outgoing_slots(*this, hooked, std::move(results),
+                          [&](size_t i) { return arguments_.inputs[i].wants_gradient; });
   }
 
   void ClearTensorWrappers() override {

@@ -34,10 +34,7 @@ class PythonNode final : public egr::GradNodeBase {
 
   egr::Slots operator()(egr::Slots& incoming, bool create_graph, bool) override {
     const egr::Slots hooked = ApplyGradientHooks(incoming);
-    std::vector<Tensor> gradients(hooked.size()), results(wanted_.size());
-    for (size_t i = 0; i < gradients.size(); ++i) {
-      if (!hooked[i].empty() && has_value(hooked[i][0])) gradients[i] = hooked[i][0];
-    }
+    std::vector<Tensor> gradients = gradients_in(hooked), results(wanted_.size());
     raising_paddle_errors(function_, [&] {
       const py::gil_scoped_acquire locked;
       const py::tuple returned = (*backward_)(*to_python(gradients));
@@ -46,15 +43,7 @@ class PythonNode final : public egr::GradNodeBase {
       }
     });
     if (create_graph) SecondDerivativeNode::record(function_, results, gradients);
-
-    egr::Slots outgoing(results.size());
-    for (size_t i = 0; i < results.size(); ++i) {
-      if (wanted_[i]) outgoing[i].push_back(std::move(results[i]));
-    }
-#if PADDLE_OPS_PADDLE_MAJOR >= 3
-    if (HasNodePostHook()) return ApplyNodePostHooks(outgoing, hooked);
-#endif
-    return outgoing;
+    return outgoing_slots(*this, hooked, std::move(results), [&](size_t i) { return wanted_[i]; });
   }
 
   void ClearTensorWrappers() override {}
